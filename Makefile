@@ -1,0 +1,24 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test test-full lint
+
+demo: .venv/.installed
+	$(BIN)/python cli.py demo
+
+test: .venv/.installed
+	$(BIN)/pytest
+
+test-full: .venv/.installed
+	$(BIN)/pytest -m full_size
+
+lint: .venv/.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+.venv/.installed: requirements-dev.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet -r requirements-dev.txt
+	touch $@

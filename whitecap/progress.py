@@ -1,0 +1,19 @@
+"""How long work tells its caller where it is. Only the command line draws it."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
+
+Progress = Callable[[str, float, float], None]  # stage, amount done, total
+Item = TypeVar("Item")
+
+
+def silent(stage: str, done: float, total: float) -> None:
+    """The default for Python callers."""
+
+
+def track(items: Sequence[Item], stage: str, progress: Progress) -> Iterator[Item]:
+    for done, item in enumerate(items):
+        progress(stage, done, len(items))
+        yield item
+    if items:
+        progress(stage, len(items), len(items))
