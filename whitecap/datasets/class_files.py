@@ -1,0 +1,120 @@
+"""Class tables as files: our CSV as people and spreadsheets save it, and other tools' lists."""
+
+import csv
+import io
+import re
+from pathlib import Path
+
+from whitecap.datasets.classes import KNOWN, ClassTable, Colour, LabelClass, readable
+from whitecap.errors import WhitecapError, did_you_mean
+
+BUILT_IN = {path.stem: path for path in sorted(KNOWN.glob("*.csv")) if path.stem != "names"}
+LARGEST_FILE = 1 << 20  # bytes
+HEADINGS = {
+    "id": ("id", "class id", "label id", "label key", "index", "value"),
+    "name": ("name", "class name", "class", "label", "label name"),
+    "colour": ("colour", "color", "hex", "rgb"),
+    "r": ("r", "red"),
+    "g": ("g", "green"),
+    "b": ("b", "blue"),
+    "role": ("role",),
+    "noun": ("noun",),
+    "ade20k": ("ade20k",),
+}
+COLUMN_OF = {heading: column for column, headings in HEADINGS.items() for heading in headings}
+# Tables without headings, told by the form of every row.
+LISTS = (
+    re.compile(r"(?P<id>\d+)\s+(?P<name>.+?)\s+(?P<r>\d+)\s+(?P<g>\d+)\s+(?P<b>\d+)"),  # RUGD
+    re.compile(r"(?P<name>[^:]+):(?P<colour>[\d, ]*):[^:]*:[^:]*"),  # CVAT's labelmap.txt
+)
+FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")
+Row = dict[str, str]
+
+
+def read_classes(name: str | Path) -> ClassTable:
+    """A known dataset's table, or a file's."""
+    path = BUILT_IN.get(str(name).lower(), Path(name))
+    if not path.is_file():
+        raise WhitecapError(
+            f"The class table '{name}' is neither a file nor a known dataset ({', '.join(BUILT_IN)})."
+            + did_you_mean(str(name), BUILT_IN)
+        )
+    if path.stat().st_size > LARGEST_FILE:
+        raise WhitecapError(f"The class table {path} is over {LARGEST_FILE >> 20} MB, so it is no class table.")
+    try:
+        rows = _rows(path.read_text("utf-8-sig"))
+        if not rows:
+            raise ValueError("it lists no class")
+        return ClassTable(tuple(_parse(row, position).completed() for position, row in enumerate(rows)))
+    except UnicodeError:
+        raise WhitecapError(f"The class table {path} is not UTF-8. Save it as 'CSV UTF-8'.") from None
+    except (ValueError, csv.Error, WhitecapError) as error:
+        raise WhitecapError(f"The class table {path} cannot be read: {error}") from None
+
+
+def classes_csv(table: ClassTable) -> str:
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(["id", "name", "colour", "role", "noun", "ade20k"])
+    for one in table:
+        colour = f"#{bytes(one.colour).hex()}" if one.colour else ""
+        cells = [one.name, colour, one.role, one.noun, "|".join(one.ade20k)]
+        # The apostrophe keeps a spreadsheet from running the cell as a formula.
+        writer.writerow([one.id, *("'" * cell.startswith(FORMULA_STARTS) + cell for cell in cells)])
+    return text.getvalue()
+
+
+def _rows(text: str) -> list[Row]:
+    lines = text.splitlines()
+    entries = [line.strip() for line in lines if line.strip() and not line.startswith("#")]
+    for form in LISTS:
+        if entries and all(matches := [form.fullmatch(entry) for entry in entries]):
+            return [match.groupdict() for match in matches if match]
+    for start, line in enumerate(lines):  # a title may stand above the headings
+        for delimiter in ",;\t|":
+            columns = [COLUMN_OF.get(readable(cell)) for cell in _cells(line, delimiter)[0]] if line else []
+            if "name" in columns and (len(set(columns) - {None}) > 1 or (len(columns) == 1 and line.isalpha())):
+                return _under(columns, _cells("\n".join(lines[start + 1 :]), delimiter))
+    raise ValueError("no row has the headings 'id' and 'name', or 'name' and 'colour'.")
+
+
+def _cells(text: str, delimiter: str) -> list[list[str]]:
+    rows = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+    return [[cell.strip() for cell in row] for row in rows]
+
+
+def _under(columns: list[str | None], rows: list[list[str]]) -> list[Row]:
+    if twice := [column for column in columns if column and columns.count(column) > 1]:
+        raise ValueError(f"two columns could be the class's {twice[0]}. Remove one.")
+    rows = [row for row in rows if any(row) and [COLUMN_OF.get(readable(cell)) for cell in row] != columns]
+    if long := [row for row in rows if any(row[len(columns) :])]:
+        raise ValueError(f"the row {long[0]} has more cells than there are headings.")
+    cells = ([*row, *[""] * len(columns)] for row in rows)
+    return [{column: cell for column, cell in zip(columns, row, strict=False) if column} for row in cells]
+
+
+def _parse(row: Row, position: int) -> LabelClass:
+    row = {column: cell[cell.startswith("'") and cell[1:].startswith(FORMULA_STARTS) :] for column, cell in row.items()}
+    number = re.fullmatch(r"(\d+)([.,]0*)?", row.get("id", str(position)))
+    if not number:
+        raise ValueError(f"the class '{row['name']}' has the id '{row['id']}', which is no whole number.")
+    return LabelClass(
+        id=int(number[1]),
+        name=row["name"],
+        colour=_colour(row.get("colour") or " ".join(row.get(channel, "") for channel in "rgb").strip()),
+        role=row.get("role", "").lower(),
+        noun=row.get("noun", ""),
+        ade20k=tuple(filter(None, map(readable, re.split(r"[|,;]", row.get("ade20k", ""))))),
+    )
+
+
+def _colour(text: str) -> Colour | None:
+    if not text:
+        return None
+    if digits := re.fullmatch(r"#?([0-9a-fA-F]{6})", text):
+        channels = list(bytes.fromhex(digits[1]))
+    else:
+        channels = [int(number) for number in re.findall(r"\d+", text)] if "." not in text else []
+    if len(channels) != 3 or max(channels) > 255:
+        raise ValueError(f"'{text}' is no colour. Write #rrggbb, or three numbers from 0 to 255.")
+    return channels[0], channels[1], channels[2]

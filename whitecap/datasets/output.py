@@ -1,0 +1,141 @@
+"""The folder that a run writes. A sample's files are on the disk before its line records it."""
+
+import io
+import json
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+from PIL import Image
+
+from whitecap.arrays import Mask, Photo
+from whitecap.datasets.class_files import classes_csv
+from whitecap.datasets.classes import ClassTable
+from whitecap.datasets.sample import Record, Sample
+from whitecap.errors import WhitecapError
+from whitecap.files import PARTIAL, whole_file, write_whole
+
+FORMAT = 1
+RUN_FILE, RECORDS_FILE, LOCK_FILE = "run.json", "samples.jsonl", ".lock"
+# In the order of writing. Loaders list images, so an image comes last and always has its mask.
+PICTURES = {"condition": "conditions", "mask": "masks", "image": "images"}
+OUR_FILE = re.compile(r"([\w-]+-[0-9a-f]{12}-\d{3,})\.png(\.partial)?")
+
+
+class OutputFolder:
+    """`identity` is what must not differ between two runs into one folder."""
+
+    def __init__(self, path: Path, identity: Record, keep_conditions: bool) -> None:
+        self.path = path
+        self._identity, self._keep_conditions = json.loads(json.dumps(identity)), keep_conditions
+        self._refuse_strangers()
+
+    def records(self) -> Iterator[Record]:
+        return read_records(self.path)
+
+    def finished(self) -> Iterator[Record]:
+        """Failed samples are tried again, and so are those whose files were deleted."""
+        for record in self.records():
+            files = [self.path / record[kind] for kind in ("image", "mask") if record[kind]]
+            if record["status"] != "failed" and all(file.exists() for file in files):
+                yield record
+
+    @contextmanager
+    def writing(self, facts: Record, classes: ClassTable) -> Iterator[None]:
+        self.path.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(self.path / LOCK_FILE, timeout=0)
+        try:
+            lock.acquire()
+        except Timeout:
+            raise WhitecapError(f"Another run is writing to {self.path}. Wait, or choose another folder.") from None
+        try:
+            self._refuse_strangers()
+            run = {"format": FORMAT, **facts, **self._identity}
+            write_whole(self.path / RUN_FILE, json.dumps(run, indent=1).encode())
+            write_whole(self.path / "classes.csv", classes_csv(classes).encode())
+            self._drop_unfinished()
+            yield
+        finally:
+            lock.release()
+
+    def add(self, sample: Sample) -> Record:
+        record: Record = sample.record() | {"image": None, "mask": None}
+        files = {}
+        for kind, folder in PICTURES.items() if sample.status == "kept" else ():
+            picture = getattr(sample, kind)
+            if picture is not None and (kind != "condition" or self._keep_conditions):
+                record[kind] = f"{folder}/{sample.name}.png"
+                files[self.path / record[kind]] = _png(picture)
+        try:
+            for path, data in files.items():
+                path.parent.mkdir(exist_ok=True)
+                write_whole(path, data)
+            with (self.path / RECORDS_FILE).open("ab") as log:
+                log.write(_line(record))
+                log.flush()
+                os.fsync(log.fileno())
+        except BaseException:  # a full disk, or Ctrl-C; after a kill, the next run does this
+            for path in reversed(files):
+                path.unlink(missing_ok=True)
+            raise
+        return record
+
+    def _refuse_strangers(self) -> None:
+        if not (self.path / RUN_FILE).exists():
+            harmless = {LOCK_FILE, RUN_FILE + PARTIAL, ".DS_Store", "lost+found"}
+            if self.path.is_file() or {path.name for path in self.path.glob("*")} - harmless:
+                raise WhitecapError(f"{self.path} holds other files. Choose a new or empty folder for the output.")
+            return
+        try:
+            stored = json.loads((self.path / RUN_FILE).read_bytes())
+            later = stored["format"] > FORMAT
+            found = {"bundle": stored["bundle"], **stored["settings"]}
+        except (ValueError, KeyError, TypeError):
+            raise WhitecapError(f"{self.path} holds other files: its {RUN_FILE} is not Whitecap's.") from None
+        if later:
+            raise WhitecapError(f"{self.path} was written by a later Whitecap. Upgrade this one.")
+        for key, wanted in {"bundle": self._identity["bundle"], **self._identity["settings"]}.items():
+            if found.get(key) != wanted:
+                raise WhitecapError(
+                    f"{self.path} holds a run that differs in its {key}. Choose another folder, "
+                    f"or resume with the settings in its {RUN_FILE}."
+                )
+
+    def _drop_unfinished(self) -> None:
+        names = set()
+        with whole_file(self.path / RECORDS_FILE) as log:
+            for record in self.finished():
+                names.add(record["name"])
+                log.write(_line(record))
+        for folder in reversed(PICTURES.values()):
+            for path in (self.path / folder).glob("*"):
+                if (ours := OUR_FILE.fullmatch(path.name)) and (ours[2] or ours[1] not in names):
+                    path.unlink()
+
+
+def read_records(folder: Path) -> Iterator[Record]:
+    """A last line that a power cut tore is no record."""
+    path = folder / RECORDS_FILE
+    if not path.exists():
+        return
+    with path.open("rb") as log:
+        for number, line in enumerate(log, 1):
+            try:
+                yield json.loads(line)
+            except ValueError:
+                if line.strip() and log.read().strip():
+                    raise WhitecapError(f"Line {number} of {path} is damaged. Mend or delete that line.") from None
+
+
+def _line(record: Record) -> bytes:
+    return json.dumps(record).encode() + b"\n"
+
+
+def _png(picture: Photo | Mask) -> memoryview:
+    file = io.BytesIO()
+    # Higher levels take several times as long on a photo, for a file that is a tenth smaller.
+    Image.fromarray(picture).save(file, "PNG", compress_level=1)
+    return file.getbuffer()

@@ -1,0 +1,88 @@
+"""Reads recipes: a built-in name or a TOML file, which need only say what it changes."""
+
+from pathlib import Path
+from typing import Any, get_args
+
+import tomli
+from pydantic import BaseModel, ValidationError
+
+from whitecap.errors import WhitecapError, did_you_mean
+from whitecap.recipes.schema import GenerateRecipe, Recipe, RepaintRecipe
+
+BUILT_IN = {path.stem: path for path in sorted(Path(__file__).parent.glob("*.toml"))}
+STARTERS = Path(__file__).parents[1] / "starters"
+METHODS: dict[str, type[Recipe]] = {"generate": GenerateRecipe, "repaint": RepaintRecipe}
+Table = dict[str, Any]
+
+
+def load_recipe(name: str | Path, over: Recipe | None = None) -> Recipe:
+    """The recipe `name`. `over` is a bundle's own recipe, which supplies what that leaves out."""
+    # These were chosen for the bundle's weights, so only a user's own file may change them.
+    pinned = over.model_dump(include={"sizes", "models", "sampler"}) if over else {}
+    table = _read(name, pinned, ())
+    if over and table.get("method", over.method) != over.method:
+        raise WhitecapError(
+            f"The recipe {name} has the method '{table['method']}', but the bundle was exported "
+            f"for '{over.method}'. Export a bundle from this recipe."
+        )
+    return revise(None if "method" in table else over, table, f"The recipe {name}")
+
+
+def for_starter(recipe: Recipe) -> Recipe:
+    """`recipe` on the miniature models that ship in the package."""
+    changes = _read(STARTERS / f"{recipe.method}.toml", {}, ())
+    folders = {key: str(STARTERS / folder) for key, folder in changes["models"].items()}
+    return revise(recipe, changes | {"models": folders}, "The starter")
+
+
+def revise(recipe: Recipe | None, changes: Table, origin: str) -> Recipe:
+    """A validated copy with `changes`. `origin` names them in a message."""
+    table = _merge(recipe.model_dump() if recipe else {}, changes)
+    schema = METHODS.get(str(table.get("method")))
+    if schema is None:
+        raise WhitecapError(f'{origin} names no method. Begin it with extends = "marine" or extends = "snow".')
+    try:
+        return schema.model_validate(table)
+    except ValidationError as error:
+        # A misspelt key also makes the right one missing; the spelling is the cause.
+        fault = min(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
+        *section, last = map(str, fault["loc"])
+        key = ".".join([*section, last])
+        if fault["type"] == "extra_forbidden":
+            hint = did_you_mean(last, _keys(schema, section))
+            raise WhitecapError(f"{origin} has an unknown key '{key}'.{hint}") from None
+        raise WhitecapError(f"{origin} has a fault at '{key}': {fault['msg']}.") from None
+
+
+def _read(name: str | Path, pinned: Table, extended_by: tuple[Path, ...]) -> Table:
+    folder = extended_by[-1].parent if extended_by else Path()
+    path = BUILT_IN.get(str(name), folder / name).resolve()
+    if not path.is_file():
+        raise WhitecapError(
+            f"'{name}' is neither a file nor a built-in recipe ({', '.join(BUILT_IN)})."
+            + did_you_mean(str(name), BUILT_IN)
+        )
+    if path in extended_by:
+        raise WhitecapError(f"The recipe {path} extends itself.")
+    try:
+        table = tomli.loads(path.read_text("utf-8-sig"))
+    except (tomli.TOMLDecodeError, UnicodeError) as error:
+        raise WhitecapError(f"The recipe {path} is not TOML in UTF-8: {error}.") from None
+    parent = table.pop("extends", None)
+    table |= pinned if str(name) in BUILT_IN else {}
+    return _merge(_read(str(parent), pinned, (*extended_by, path)), table) if parent else table
+
+
+def _merge(below: Table, above: Table) -> Table:
+    merged = below | above
+    for key in below.keys() & above.keys():
+        if isinstance(below[key], dict) and isinstance(above[key], dict):
+            merged[key] = _merge(below[key], above[key])
+    return merged
+
+
+def _keys(schema: type[BaseModel], section: list[str]) -> list[str]:
+    for key in section:
+        annotation: Any = schema.model_fields[key].annotation
+        schema = (get_args(annotation) or [annotation])[0]
+    return [*schema.model_fields, *([] if section else ["extends"])]

@@ -1,0 +1,128 @@
+"""What a recipe may say. The values themselves live in the TOML files beside this one."""
+
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
+
+from whitecap.arrays import Size
+
+Share = Annotated[float, Field(ge=0, le=1)]
+Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Phrase = Annotated[str, Field(min_length=1)]
+Phrases = Annotated[tuple[Phrase, ...], Field(min_length=1)]
+SizeText = Annotated[str, AfterValidator(lambda text: str(Size.parse(text)))]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, str_strip_whitespace=True)
+
+
+class Models(Section):
+    base: Phrase
+    controlnet: Phrase | None = None
+    lora: Phrase | None = None
+    filter: Phrase | None = None
+
+
+class Sampler(Section):
+    steps: int = Field(ge=1, le=500)
+    guidance: Amount
+    solver: Literal["ddim", "dpm++2m"]
+
+
+class Annealing(Section):
+    enabled: bool
+    tau1: Share
+    tau2: Share
+    lambda_min: Amount
+    lambda_max: Amount
+    s_start: Amount
+    s_min: Amount
+    s_max: Amount
+    cod_target: Amount
+    gain: Amount
+    sigma_r: Amount
+    norm: Literal["l2", "rms"]
+
+    @model_validator(mode="after")
+    def _ordered(self) -> "Annealing":
+        if self.tau1 >= self.tau2:
+            raise ValueError("tau1 must be below tau2")
+        if not self.s_min <= self.s_start <= self.s_max:
+            raise ValueError("s_start must lie between s_min and s_max")
+        return self
+
+
+class Condition(Section):
+    afloat: tuple[Phrase, ...]
+    waters: tuple[Phrase, ...]
+    small_object_width: Share
+
+
+class Prompt(Section):
+    style_bank: bool
+    negative: str
+    nouns: dict[str, Phrase]
+    scenes: Phrases
+    styles: dict[str, Phrases]
+
+    @model_validator(mode="after")
+    def _covers_every_noun(self) -> "Prompt":
+        if "other" not in self.styles:
+            raise ValueError("styles needs a list named 'other'")
+        return self
+
+
+class Surface(Section):
+    name: Phrase
+    prompt: str
+    negative: str
+    min_region: Share
+    blend: int = Field(ge=0, le=64)
+    candidates: int = Field(ge=1, le=64)
+    max_candidates: int = Field(ge=1, le=256)
+
+    @model_validator(mode="after")
+    def _ordered(self) -> "Surface":
+        if self.candidates > self.max_candidates:
+            raise ValueError("candidates must not exceed max_candidates")
+        return self
+
+
+class Landscape(Section):
+    prompt: str
+    negative: str
+    strength: float = Field(gt=0, le=1)
+
+
+class Filter(Section):
+    obstacles: tuple[Phrase, ...]
+    min_coverage: Share
+    min_obstacle_pixels: int = Field(ge=1)
+
+
+class _Recipe(Section):
+    sizes: tuple[SizeText, ...] = Field(min_length=1)
+    models: Models
+    sampler: Sampler
+
+
+class GenerateRecipe(_Recipe):
+    method: Literal["generate"]
+    annealing: Annealing
+    condition: Condition
+    prompt: Prompt
+
+
+class RepaintRecipe(_Recipe):
+    method: Literal["repaint"]
+    surface: Surface
+    filter: Filter
+    landscape: Landscape | None = None
+
+    @property
+    def passes(self) -> list[Surface | Landscape]:
+        return [self.surface, self.landscape] if self.landscape else [self.surface]
+
+
+Recipe = GenerateRecipe | RepaintRecipe
