@@ -1,0 +1,1 @@
+"""Runs ONNX graphs on a device. Nothing here knows of diffusion."""

@@ -1,0 +1,84 @@
+"""A bundle's graphs on one engine. None is used before it has reproduced its stored outputs."""
+
+import time
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from whitecap.engines.base import Engine, Network, Tensor
+from whitecap.engines.graph import Graph
+from whitecap.errors import WhitecapError
+from whitecap.progress import Progress, silent, track
+
+# RMS error over the RMS of the stored output. One fp16 rounding is 0.0003, and a graph makes hundreds.
+TOLERANCE = {"fp16": 0.02, "fp32": 0.001}
+
+
+class Runner(Protocol):
+    def __call__(self, name: str, /, **tensors: Tensor) -> dict[str, Tensor]:
+        """Run the graph `name` on those of `tensors` that it takes."""
+
+
+class Networks:
+    def __init__(self, engine: Engine, folder: Path, graphs: Iterable[Graph]) -> None:
+        self.engine = engine
+        self.graphs = {graph.name: graph for graph in graphs}
+        self.seconds: Counter[str] = Counter()  # waited on each graph; a GPU's fall on the last
+        self._folder = folder
+        self._loaded: dict[str, Network] = {}
+
+    def __call__(self, name: str, /, **tensors: Tensor) -> dict[str, Tensor]:
+        if name not in self._loaded:
+            self.load([name])
+        inputs = _typed(self.graphs[name], tensors)
+        start = time.perf_counter()
+        outputs = self._loaded[name](inputs)
+        self.seconds.update({name: time.perf_counter() - start})
+        return outputs
+
+    def load(self, names: Iterable[str], progress: Progress = silent) -> None:
+        missing = [name for name in names if name not in self._loaded]
+        for name in track(missing, "Loading and verifying", progress):
+            network = self.engine.load(self.graphs[name])
+            self._prove(self.graphs[name], network)
+            self._loaded[name] = network
+
+    def release(self, *names: str) -> None:
+        """Free these graphs' memory. A later call loads them again."""
+        for name in names:
+            self._loaded.pop(name, None)
+
+    def _prove(self, graph: Graph, network: Network) -> None:
+        with np.load(self._folder / graph.proof_file) as proof:
+            outputs = network(_typed(graph, proof))
+            for name in graph.outputs:
+                fault = mismatch(self.engine.fetch(outputs[name]), proof[name], TOLERANCE[graph.precision])
+                if fault:
+                    raise WhitecapError(
+                        f"The {self.engine.name} engine for '{graph.name}' on {self.engine.device} "
+                        f"does not reproduce the bundle's stored outputs: '{name}' {fault}. "
+                        "It will not be used. Try another --engine, or export with --precision fp32."
+                    )
+
+
+def mismatch(found: NDArray[Any], wanted: NDArray[Any], tolerance: float) -> str | None:
+    """How `found` falls short of `wanted`, or None."""
+    if found.shape != wanted.shape:
+        return f"has the shape {found.shape}, not {wanted.shape}"
+    if not np.isfinite(found).all():
+        return "is not finite"
+    reference = wanted.astype(np.float64)
+    # The floor lets an output of all zeros, as an untrained ControlNet gives, be compared.
+    error = np.sqrt(np.mean((found - reference) ** 2) / max(np.mean(reference**2), 1e-8))
+    return None if error <= tolerance else f"is off by {error:.2%}, where {tolerance:.2%} is allowed"
+
+
+def _typed(graph: Graph, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {
+        name: np.ascontiguousarray(tensor, spec.dtype) if isinstance(tensor := tensors[name], np.ndarray) else tensor
+        for name, spec in graph.inputs.items()
+    }

@@ -1,0 +1,110 @@
+"""The `cpu` and `cuda` engines. Both bind inputs and outputs, so results can stay on the device."""
+
+import importlib.metadata
+import platform
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import onnx
+import onnxruntime as ort
+from numpy.typing import NDArray
+
+from whitecap.engines.base import Network, OutOfDeviceMemoryError, Tensor
+from whitecap.engines.graph import Graph
+from whitecap.engines.widen import widen_to_fp32
+from whitecap.errors import WhitecapError
+
+CUDA_PROVIDER = "CUDAExecutionProvider"
+# The default arena doubles at each growth, and TF32 would round fp32 graphs to ten bits.
+CUDA_OPTIONS = {"arena_extend_strategy": "kSameAsRequested", "use_tf32": "0"}
+
+
+class OnnxRuntimeEngine:
+    def __init__(self, folder: Path, name: Literal["cpu", "cuda"], gpu: str = "") -> None:
+        self.name: str = name
+        self.device = gpu or f"CPU ({platform.machine()})"
+        self.version = f"onnxruntime {ort.__version__}"
+        self._folder = folder
+        if name == "cuda":
+            _require_cuda_provider()
+
+    def load(self, graph: Graph) -> Network:
+        with self._explained(graph):
+            session = self._session(graph)
+
+        def run(inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+            binding = session.io_binding()
+            with self._explained(graph):
+                for name, tensor in inputs.items():
+                    if not isinstance(tensor, np.ndarray):
+                        binding.bind_ortvalue_input(name, tensor)
+                    elif self.name == "cpu" and tensor.dtype == np.float16:
+                        binding.bind_cpu_input(name, tensor.astype(np.float32))
+                    else:
+                        binding.bind_cpu_input(name, tensor)
+                for name, spec in graph.outputs.items():
+                    binding.bind_output(name, self.name if spec.on_device else "cpu")
+                binding.synchronize_inputs()
+                session.run_with_iobinding(binding)
+                binding.synchronize_outputs()
+            results = zip(graph.outputs.items(), binding.get_outputs(), strict=True)
+            return {name: value if spec.on_device else self.fetch(value) for (name, spec), value in results}
+
+        return run
+
+    def fetch(self, tensor: Tensor) -> NDArray[Any]:
+        return tensor if isinstance(tensor, np.ndarray) else np.array(tensor.numpy())
+
+    def _session(self, graph: Graph) -> Any:
+        path = self._folder / graph.onnx_file
+        options = ort.SessionOptions()
+        options.log_severity_level = 4  # faults arrive as exceptions
+        # Graphs run in turn, and an idle one's threads would spin on the cores that the next needs.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        if self.name == "cuda":
+            session = ort.InferenceSession(str(path), options, [(CUDA_PROVIDER, CUDA_OPTIONS)])
+            if CUDA_PROVIDER not in session.get_providers():
+                raise WhitecapError(
+                    "ONNX Runtime could not start its CUDA provider and would have run on the CPU. "
+                    "Install the CUDA and cuDNN versions that this onnxruntime-gpu was built for."
+                )
+        else:
+            model = widen_to_fp32(onnx.load(path, load_external_data=False))
+            options.add_session_config_entry(
+                "session.model_external_initializers_file_folder_path", str(path.parent.resolve())
+            )
+            session = ort.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+        session.disable_fallback()
+        return session
+
+    @contextmanager
+    def _explained(self, graph: Graph) -> Iterator[None]:
+        try:
+            yield
+        except WhitecapError:
+            raise
+        except Exception as error:  # ONNX Runtime's exceptions share no base
+            failure = f"ONNX Runtime could not run '{graph.name}' on {self.device}"
+            if "allocate memory" in str(error) or "out of memory" in str(error):
+                raise OutOfDeviceMemoryError(f"{failure}: out of memory. Use a smaller --size.") from error
+            if "no kernel image" in str(error):
+                failure += ", as this build has no kernels for it. Install one made for the board"
+            raise WhitecapError(f"{failure}: {error}") from error
+
+
+def _require_cuda_provider() -> None:
+    if CUDA_PROVIDER in ort.get_available_providers():
+        return
+    installed = {package.name.replace("_", "-") for package in importlib.metadata.distributions()}
+    if {"onnxruntime", "onnxruntime-gpu"} <= installed:
+        raise WhitecapError(
+            "Both onnxruntime and onnxruntime-gpu are installed, and the CPU one hides the other. "
+            "Uninstall both, then install onnxruntime-gpu alone."
+        )
+    raise WhitecapError(
+        "The cuda engine needs onnxruntime-gpu, and this onnxruntime has no CUDA provider. "
+        'Uninstall it, then: pip install ".[cuda]"'
+    )

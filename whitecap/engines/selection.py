@@ -1,0 +1,64 @@
+"""Opens the engine that was asked for, or says why it cannot. It never substitutes another."""
+
+from pathlib import Path
+from typing import Literal
+
+from whitecap.engines import cuda
+from whitecap.engines.base import Engine
+from whitecap.engines.tensorrt_cache import EngineCache
+from whitecap.engines.tensorrt_engine import TensorRTEngine
+from whitecap.engines.tensorrt_library import RTX, import_tensorrt
+from whitecap.errors import WhitecapError
+
+ENGINES = ("tensorrt", "cuda", "cpu")
+
+
+def open_engine(name: str, folder: Path) -> Engine:
+    if name == "auto":
+        return _open_gpu_engine(folder) if cuda.has_gpu() else _open_onnx_runtime(folder, "cpu")
+    if name == "tensorrt":
+        trt, gpu = import_tensorrt(), cuda.Cuda()
+        return TensorRTEngine(_cache(folder, trt, gpu.target, gpu.name), gpu)
+    if name == "cuda":
+        return _open_onnx_runtime(folder, "cuda", cuda.Cuda().name)
+    if name == "cpu":
+        return _open_onnx_runtime(folder, "cpu")
+    raise WhitecapError(f"There is no engine '{name}'. Choose auto, {', '.join(ENGINES)}.")
+
+
+def cache_for_target(folder: Path, target: str) -> EngineCache:
+    """Where engines go that are built here for a GPU elsewhere."""
+    trt = import_tensorrt(prefer_rtx=True)
+    if trt.__name__ != RTX:
+        raise WhitecapError('TensorRT builds only for the GPU that it runs on. Drop --target, or: pip install ".[rtx]"')
+    return _cache(folder, trt, target.lower().replace("_", ""), gpu="")
+
+
+def _cache(folder: Path, trt: object, target: str, gpu: str) -> EngineCache:
+    if capabilities := getattr(trt, "ComputeCapability", None):
+        known = sorted(name.lower() for name in capabilities.__members__ if name.startswith("SM"))
+        if target not in known:
+            raise WhitecapError(
+                f"TensorRT-RTX builds for {', '.join(known)}, not for {target}. "
+                "For a Jetson or a data-centre GPU, build on that machine with TensorRT."
+            )
+    return EngineCache(folder, trt, target, gpu)
+
+
+def _open_gpu_engine(folder: Path) -> Engine:
+    faults = []
+    for name in ("tensorrt", "cuda"):
+        try:
+            return open_engine(name, folder)
+        except WhitecapError as error:
+            faults.append(f"  {name}: {error}")
+    heading = "This machine has a GPU, but no engine can use it. Fix one of these, or pass --engine cpu."
+    raise WhitecapError("\n".join([heading, *faults]))
+
+
+def _open_onnx_runtime(folder: Path, name: Literal["cpu", "cuda"], gpu: str = "") -> Engine:
+    try:
+        from whitecap.engines.onnx_runtime import OnnxRuntimeEngine
+    except ImportError as error:
+        raise WhitecapError(f'The {name} engine needs ONNX Runtime ({error}): pip install ".[{name}]"') from None
+    return OnnxRuntimeEngine(folder, name, gpu)
