@@ -1,0 +1,38 @@
+"""Photos to latents and back. This is the one way from floats to pixels, and NaN cannot take it."""
+
+import numpy as np
+
+from whitecap.arrays import Floats, Photo
+from whitecap.engines.networks import Runner
+from whitecap.errors import WhitecapError
+
+
+class NotFiniteError(WhitecapError):
+    """It fails one sample, not the run."""
+
+
+def finite(values: Floats, subject: str) -> Floats:
+    if not np.isfinite(values).all():
+        raise NotFiniteError(f"The {subject} is not finite. If fp16 overflowed, export with --precision fp32.")
+    return values
+
+
+def to_signed(photo: Photo) -> Floats:
+    """(H, W, 3) bytes to (3, H, W) in -1..1."""
+    return photo.transpose(2, 0, 1) / np.float32(127.5) - 1
+
+
+def to_photo(pixels: Floats) -> Photo:
+    levels = (finite(pixels, "image").transpose(1, 2, 0) + 1) * 127.5
+    return np.ascontiguousarray(levels.round().clip(0, 255), np.uint8)
+
+
+def encode(run: Runner, pixels: Floats) -> Floats:
+    latent: Floats = run("vae_encoder", pixels=pixels[None])["latent"][0]
+    return latent
+
+
+def decode(run: Runner, latent: Floats) -> Floats:
+    """One at a time: the decoder's activations are the peak of device memory."""
+    pixels: Floats = run("vae_decoder", latent=finite(latent, "latent")[None])["pixels"][0]
+    return pixels

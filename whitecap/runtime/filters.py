@@ -1,0 +1,135 @@
+"""The filter's eyes: any segmenter that scores the words of a vocabulary on one tile."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from scipy.special import expit
+
+from whitecap.arrays import Floats, Mask, Photo, Region, Size, nearest_indices
+from whitecap.bundle import Bundle
+from whitecap.datasets.classes import ClassTable, LabelClass, readable
+from whitecap.engines.networks import Networks
+from whitecap.errors import WhitecapError
+from whitecap.runtime.autoencoder import finite
+from whitecap.runtime.tiles import Canvas, feather
+from whitecap.runtime.tokenizer import FILTER_TOKENIZER, Tokenizer
+
+PHRASES_AT_ONCE = 16
+UNSEEN = 255  # in a map of words, where no tile lay
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    words: tuple[str, ...]
+    obstacles: frozenset[str]
+
+    @classmethod
+    def of(cls, table: ClassTable, obstacle_words: Sequence[str], fixed: Sequence[str] | None) -> "Vocabulary":
+        """`fixed` is the class list of a segmenter that takes no other words."""
+        roles = {one.phrase: one.role for one in table} | dict.fromkeys(map(readable, obstacle_words), "object")
+        if fixed is None:
+            words = tuple(word for word, role in roles.items() if role != "ignore")
+        else:
+            words = tuple(map(readable, fixed))
+            # Whatever nobody has called harmless is an obstacle.
+            roles = {word: roles.get(word) or LabelClass(0, word).completed().role or "object" for word in words}
+        if len(words) >= UNSEEN:
+            raise WhitecapError(f"The filter would have {len(words)} words, and takes {UNSEEN - 1}.")
+        return cls(words, frozenset(word for word in words if roles[word] == "object"))
+
+    @property
+    def obstacle_indices(self) -> list[int]:
+        return [index for index, word in enumerate(self.words) if word in self.obstacles]
+
+    def translate(self, mask: Mask, table: ClassTable) -> Mask:
+        """Class ids to word indices."""
+        index_of = np.full(256, UNSEEN, np.uint8)
+        for one in table:
+            if one.phrase in self.words and one.role != "ignore":
+                index_of[one.id] = self.words.index(one.phrase)
+        return index_of[mask]
+
+
+class Segmenter(Protocol):
+    tile: Size
+    graphs: tuple[str, ...]
+
+    def scores(self, tile: Photo) -> Floats:
+        """(words, h, w), each from 0 to 1. The map spans the tile, at any resolution."""
+
+
+class ClipSeg:
+    graphs: tuple[str, ...] = ("filter_image", "filter_decoder")
+
+    def __init__(self, networks: Networks, tile: Size, token_ids: Sequence[object]) -> None:
+        self.tile, self._networks = tile, networks
+        self._meanings = np.concatenate([networks("filter_text", token_ids=ids)["meaning"] for ids in token_ids])
+        networks.release("filter_text")
+
+    def scores(self, tile: Photo) -> Floats:
+        features = self._networks("filter_image", image=_as_input(tile))
+        logits = [
+            self._networks("filter_decoder", meanings=self._meanings[at : at + PHRASES_AT_ONCE], **features)["logits"]
+            for at in range(0, len(self._meanings), PHRASES_AT_ONCE)
+        ]
+        scores: Floats = expit(np.concatenate(logits))
+        return scores
+
+
+class OwnSegmenter:
+    graphs: tuple[str, ...] = ("filter",)
+
+    def __init__(self, networks: Networks, tile: Size) -> None:
+        self.tile, self._networks = tile, networks
+
+    def scores(self, tile: Photo) -> Floats:
+        scores: Floats = self._networks("filter", image=_as_input(tile))["scores"][0]
+        return scores
+
+
+class Filter:
+    def __init__(self, bundle: Bundle, table: ClassTable, obstacle_words: Sequence[str]) -> None:
+        assert bundle.manifest.filter is not None
+        self._spec = bundle.manifest.filter
+        self.vocabulary = Vocabulary.of(table, obstacle_words, self._spec.classes)
+        if self._spec.classes is None:
+            self._token_ids = list(map(Tokenizer(bundle.folder / FILTER_TOKENIZER), self.vocabulary.words))
+
+    def start(self, networks: Networks) -> tuple[str, ...]:
+        self.segmenter: Segmenter = (
+            ClipSeg(networks, self._spec.tile, self._token_ids)
+            if self._spec.classes is None
+            else OwnSegmenter(networks, self._spec.tile)
+        )
+        return self.segmenter.graphs
+
+    def see(self, photo: Photo, region: Region, scale: float) -> Mask:
+        """The word at each pixel around `region`, from the tile whose centre is nearest."""
+        size = self.segmenter.tile
+        canvas = Canvas.fitting(Size.of(photo), size, scale)
+        scaled, weight = canvas.photo(photo), feather(size.height, size.width)
+        seen, best = np.full(scaled.shape[:2], UNSEEN, np.uint8), np.zeros(scaled.shape[:2], np.float32)
+        for tile in canvas.tiles(canvas.cells(region)):
+            scores = finite(self.segmenter.scores(scaled[tile]), "filter's output")
+            words = _stretched(best_words(scores, self.vocabulary.obstacle_indices), size)
+            seen[tile] = np.where(weight > best[tile], words, seen[tile])
+            best[tile] = np.maximum(best[tile], weight)
+        return _stretched(canvas.cropped(seen), canvas.original)
+
+
+def best_words(scores: Floats, obstacles: list[int]) -> Mask:
+    """The top word, or an obstacle that is more likely there than not: scores need not add up to 1."""
+    lifted = scores.copy()
+    lifted[obstacles] += scores[obstacles] > 0.5
+    words: Mask = lifted.argmax(0).astype(np.uint8)
+    return words
+
+
+def _as_input(tile: Photo) -> Floats:
+    return tile.transpose(2, 0, 1)[None] / np.float32(255)
+
+
+def _stretched(words: Mask, size: Size) -> Mask:
+    return words[nearest_indices(words.shape[0], size.height)][:, nearest_indices(words.shape[1], size.width)]

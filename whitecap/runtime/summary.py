@@ -1,0 +1,29 @@
+"""Totals over sample records."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+
+from whitecap.datasets.sample import Record
+
+
+@dataclass
+class Summary:
+    statuses: Counter[str] = field(default_factory=Counter)  # kept, rejected, skipped, failed
+    objects: Counter[str] = field(default_factory=Counter)  # drawn, pasted, ignored
+    first_failure: str | None = None
+    _sums: defaultdict[str, list[float]] = field(default_factory=lambda: defaultdict(lambda: [0.0, 0.0]))
+
+    def add(self, record: Record) -> None:
+        self.statuses["skipped" if record.get("skipped") else record["status"]] += 1
+        if record["status"] == "failed":
+            self.first_failure = self.first_failure or record["reason"]
+        elif record["status"] == "kept":
+            self.objects.update(record.get("objects", {}))
+            for name, (before, after) in record["shares"].items():
+                self._sums[name][0] += before
+                self._sums[name][1] += after
+
+    def shares(self) -> dict[str, tuple[float, float]]:
+        """Each class's share of pixels in the kept samples' sources, and in those samples."""
+        kept = self.statuses["kept"]
+        return {name: (before / kept, after / kept) for name, (before, after) in self._sums.items()}
