@@ -1,0 +1,3 @@
+from whitecap.cli import main
+
+main()

@@ -1,0 +1,167 @@
+"""Each command as a Python call."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from whitecap.arrays import Size
+from whitecap.bundle import Bundle
+from whitecap.datasets.class_files import classes_csv
+from whitecap.datasets.dataset import Dataset
+from whitecap.datasets.inspection import Inspection, inspect_dataset
+from whitecap.engines.graph import Precision
+from whitecap.engines.selection import cache_for_target
+from whitecap.engines.tensorrt_cache import BuildCost, EngineCache
+from whitecap.engines.tensorrt_engine import TensorRTEngine
+from whitecap.errors import WhitecapError
+from whitecap.files import write_whole
+from whitecap.progress import Progress, silent, track
+from whitecap.recipes import for_starter, load_recipe, revise
+from whitecap.recipes.schema import GenerateRecipe, Models, Recipe
+from whitecap.runtime.building import build_missing, open_networks, profiles
+from whitecap.runtime.run import Run
+from whitecap.runtime.settings import Settings
+
+Where = str | Path
+
+
+def export(
+    recipe: Where,
+    out: Where,
+    *,
+    sizes: Sequence[str] = (),
+    base: Where | None = None,
+    controlnet: Where | None = None,
+    lora: Where | None = None,
+    filter: Where | bool = True,
+    starter: bool = False,
+    precision: Precision = "fp16",
+    progress: Progress = silent,
+) -> Bundle:
+    """Turn a recipe's checkpoints into a bundle. `filter` is a model, or False for none."""
+    if precision not in ("fp16", "fp32"):
+        raise WhitecapError(f"The precision is fp16 or fp32, not {precision}.")
+    loaded, models = _recipe(recipe, starter, sizes, base=base, controlnet=controlnet, lora=lora, filter=filter)
+    _require_torch("export")
+    from whitecap.exporter.bundling import export_bundle
+
+    return export_bundle(loaded, models, Path(out), precision, progress)
+
+
+def finetune(
+    recipe: Where,
+    dataset: Where | Dataset,
+    out: Where,
+    *,
+    size: str | None = None,
+    base: Where | None = None,
+    controlnet: Where | None = None,
+    starter: bool = False,
+    progress: Progress = silent,
+    **options: Any,
+) -> dict[int, float]:
+    """Train a ControlNet on a dataset's pairs. Returns the held-out loss by step.
+
+    `options` are the fields of `Training`.
+    """
+    loaded, models = _recipe(recipe, starter, [size] if size else [], base=base, controlnet=controlnet)
+    if not isinstance(loaded, GenerateRecipe):
+        raise WhitecapError(f"The recipe {recipe} has no ControlNet to fine-tune. Use marine, or one like it.")
+    opened = _dataset(dataset)
+    _require_torch("finetune")
+    from whitecap.exporter.finetune import Training, finetune_controlnet
+
+    return finetune_controlnet(loaded, models, opened, Path(out), Training(**options), progress)
+
+
+def inspect(dataset: Where | Dataset, out: Where | None = None, *, progress: Progress = silent) -> Inspection:
+    """Read every mask. With `out`, write a class table that lists every value found."""
+    if out is not None and Path(out).exists():
+        raise WhitecapError(f"{out} exists, and may hold your edits. Choose another name, or delete it first.")
+    opened = dataset if isinstance(dataset, Dataset) else Dataset.open(dataset, every_split=True)
+    inspection = inspect_dataset(opened, progress)
+    if out is not None:
+        write_whole(Path(out), classes_csv(inspection.classes).encode())
+    return inspection
+
+
+@dataclass(frozen=True)
+class Build:
+    engine: str
+    device: str
+    verified: bool  # False for engines that were built for a GPU elsewhere
+    costs: dict[str, BuildCost]  # for each graph; TensorRT's only
+
+
+def build(
+    bundle: Where,
+    *,
+    engine: str = "auto",
+    target: str | None = None,
+    sizes: Sequence[str] = (),
+    batch_size: int = 1,
+    max_memory: str | None = None,
+    progress: Progress = silent,
+) -> Build:
+    """Make a bundle ready for this device, or with `target` for another, and verify what can be."""
+    wanted, workspace = [*map(Size.parse, sizes)], _bytes(max_memory) if max_memory else None
+    batch_size, opened = Settings(batch_size=batch_size).batch_size, Bundle.open(bundle)
+    wanted, graphs = wanted or opened.built_sizes(), opened.manifest.graphs
+
+    def costs(cache: EngineCache) -> dict[str, BuildCost]:
+        return {graph.name: cache.provenance(graph).cost for graph in graphs}
+
+    if target:
+        if engine not in ("auto", "tensorrt"):
+            raise WhitecapError(f"--target is for --engine tensorrt. The {engine} engine needs no building ahead.")
+        cache = cache_for_target(opened.folder, target)
+        cache.build_missing(graphs, profiles(opened, wanted, batch_size), workspace, progress)
+        result = Build("tensorrt", f"{cache.target} ({cache.version})", False, costs(cache))
+    else:
+        networks = open_networks(opened, engine)
+        build_missing(opened, networks, wanted, batch_size, progress, workspace)
+        for graph in track(graphs, "Verifying", progress):
+            networks.load([graph.name])
+            networks.release(graph.name)
+        used = networks.engine
+        result = Build(used.name, used.device, True, costs(used.cache) if isinstance(used, TensorRTEngine) else {})
+    opened.record_sizes(wanted)
+    return result
+
+
+def run(
+    bundle: Where, dataset: Where | Dataset, out: Where | None = None, *, progress: Progress = silent, **options: Any
+) -> Run:
+    """A lazy iterator of samples. With `out`, each is on the disk before it is yielded.
+
+    `options` are the fields of `Settings`.
+    """
+    settings, opened = Settings(**options), _dataset(dataset)
+    return Run(Bundle.open(bundle), opened, None if out is None else Path(out), settings, progress)
+
+
+def _dataset(dataset: Where | Dataset) -> Dataset:
+    return dataset if isinstance(dataset, Dataset) else Dataset.open(dataset)
+
+
+def _recipe(name: Where, starter: bool, sizes: Sequence[str], **given: Where | bool | None) -> tuple[Recipe, Models]:
+    """The recipe, and the models to use for it. In `given`, None and True keep the recipe's."""
+    recipe = for_starter(load_recipe(name)) if starter else load_recipe(name)
+    if sizes:
+        recipe = revise(recipe, {"sizes": list(dict.fromkeys(sizes))}, "--size")
+    changes = {key: str(model) if model else None for key, model in given.items() if model not in (None, True)}
+    return recipe, recipe.models.model_copy(update=changes)
+
+
+def _require_torch(command: str) -> None:
+    if missing := [name for name in ("torch", "diffusers", "onnxscript", "onnxruntime") if not find_spec(name)]:
+        raise WhitecapError(f'`{command}` needs {", ".join(missing)}. Install them with: pip install ".[export,cpu]"')
+
+
+def _bytes(text: str) -> int:
+    if not (match := re.fullmatch(r"(\d+(?:\.\d+)?)\s*([MG])i?B?", text.strip(), re.IGNORECASE)):
+        raise WhitecapError(f"'{text}' is not an amount of memory. Write it as 4G or 512M.")
+    return int(float(match[1]) * {"M": 1 << 20, "G": 1 << 30}[match[2].upper()])

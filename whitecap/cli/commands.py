@@ -1,0 +1,146 @@
+"""Each command parses its options, makes the Python call of the same name, and shows the result."""
+
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+import whitecap
+from whitecap.cli import results
+from whitecap.cli.console import Commands, finish, progress_display, table
+
+Command = Callable[..., None]
+engine_option = click.option(
+    "--engine", type=click.Choice(["auto", "tensorrt", "cuda", "cpu"]), default="auto", help="What runs the networks."
+)
+batch_option = click.option("--batch-size", default=1, help="Samples, or candidates, in one network call.")
+starter_option = click.option("--starter", is_flag=True, help="Use the miniature models that ship with Whitecap.")
+base_option = click.option("--base", metavar="M", help="The Stable Diffusion checkpoint: a Hub id or a folder.")
+
+
+def dataset_options(command: Command) -> Command:
+    command = click.option("--masks", metavar="FOLDER", help="The masks, where they lie apart.")(command)
+    command = click.option("--images", metavar="FOLDER", help="The photos, where they lie apart.")(command)
+    command = click.option("--classes", metavar="FILE|NAME", help="A class table, or a known dataset.")(command)
+    return click.argument("dataset", required=False)(command)
+
+
+def take_dataset(options: dict[str, Any], every_split: bool = False) -> "whitecap.Dataset":
+    parts = {name: options.pop(name) for name in ("classes", "images", "masks")}
+    return whitecap.Dataset.open(options.pop("dataset"), **parts, every_split=every_split)
+
+
+@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
+@click.version_option(whitecap.__version__, prog_name="whitecap")
+def main() -> None:
+    """Make labelled training data for segmentation, offline. Start with `export`, then `run`."""
+
+
+@main.command()
+@click.argument("recipe")
+@click.option("-o", "--out", required=True, metavar="BUNDLE", help="The folder to make.")
+@click.option("--size", "sizes", multiple=True, metavar="WxH", help="A default size. Repeat for several.")
+@base_option
+@click.option("--controlnet", metavar="M", help="The ControlNet.")
+@click.option("--lora", metavar="M", help="A LoRA to merge into the base.")
+@click.option("--filter", metavar="M", help="CLIPSeg, or your own segmenter as an .onnx file.")
+@click.option("--no-filter", is_flag=True, help="Leave the filter out.")
+@starter_option
+@click.option("--precision", type=click.Choice(["fp16", "fp32"]), default="fp16")
+def export(filter: str | None, no_filter: bool, **options: Any) -> None:
+    """Turn checkpoints into a bundle. RECIPE is marine, snow, winter, sand, volcanic or a TOML file."""
+    if filter and no_filter:
+        raise click.UsageError("--filter and --no-filter contradict each other.")
+    with progress_display() as progress:
+        bundle = whitecap.export(**options, filter=filter or not no_filter, progress=progress)
+    results.show_bundle(bundle)
+    finish(f"Exported and verified {bundle.folder}", "run", bundle.folder, "DATASET", "-o", "out")
+
+
+@main.command()
+@dataset_options
+@click.option("-o", "--out", metavar="FILE", help="Write the class table here, for you to edit.")
+def inspect(out: str | None, **options: Any) -> None:
+    """Show the pairs and classes in a dataset. Needs no model."""
+    named = [word for key in ("images", "masks") if options[key] for word in (f"--{key}", options[key])]
+    named = [options["dataset"], *named] if options["dataset"] else named
+    classes = out or options["classes"]
+    with progress_display() as progress:
+        inspection = whitecap.inspect(take_dataset(options, every_split=True), out, progress=progress)
+    results.show_inspection(inspection, out)
+    if out or all(one.role for one in inspection.classes):
+        following = ["run", "BUNDLE", *named, "-o", "out", *(["--classes", classes] if classes else [])]
+    else:
+        following = ["inspect", *named, "-o", "classes.csv"]
+    finish(f"Wrote {out}" if out else "Read the dataset", *following)
+    if inspection.faults:
+        raise click.ClickException(f"{len(inspection.faults)} sources cannot be read.")
+
+
+@main.command()
+@click.argument("bundle")
+@engine_option
+@click.option("--target", metavar="smNN", help="Build for a GPU elsewhere, with TensorRT-RTX.")
+@click.option("--size", "sizes", multiple=True, metavar="WxH", help="A size to build. Default: the bundle's.")
+@batch_option
+@click.option("--max-memory", metavar="4G", help="The most workspace that TensorRT may use for a layer.")
+def build(**options: Any) -> None:
+    """Build and verify a bundle's engines ahead of time. `run` builds what is missing by itself."""
+    with progress_display() as progress:
+        built = whitecap.build(**options, progress=progress)
+    results.show_build(built)
+    finish("Built", "run", options["bundle"], "DATASET", "-o", "out")
+
+
+@main.command()
+@click.argument("bundle")
+@dataset_options
+@click.option("-o", "--out", required=True, metavar="FOLDER", help="New, empty, or a run to resume.")
+@click.option("--count", default=1, help="Variants of each source.")
+@click.option("--limit", type=int, help="Use only this many sources.")
+@click.option("--seed", default=0, help="The same seed makes the same samples.")
+@click.option("--steps", type=int, help="Denoising steps. Default: the recipe's.")
+@engine_option
+@click.option("--plan", default="exact", help="Which shortcuts to take.")
+@batch_option
+@click.option("--size", metavar="WxH", help="Work at this size alone.")
+@click.option("--recipe", metavar="FILE|NAME", help="Other prompts or sampler settings.")
+@click.option("--no-filter", is_flag=True, help="Do not check the samples' labels.")
+@click.option("--keep-conditions", is_flag=True, help="Also write the images that ControlNet followed.")
+def run(bundle: str, out: str, no_filter: bool, **options: Any) -> None:
+    """Make labelled samples from a dataset."""
+    dataset = take_dataset(options)
+    with progress_display() as progress:
+        samples = whitecap.run(bundle, dataset, out, filter=not no_filter, progress=progress, **options)
+        for _ in samples:
+            pass
+    results.show_run(samples, dataset)
+    statuses = samples.summary.statuses
+    finish(f"Made {statuses['kept']} samples in {out}", *(["inspect", out] if statuses["kept"] else []))
+    if statuses["failed"]:
+        raise whitecap.WhitecapError(f"{statuses['failed']} samples failed. The first: {samples.summary.first_failure}")
+
+
+@main.command()
+@click.argument("recipe")
+@dataset_options
+@click.option("-o", "--out", required=True, metavar="FOLDER", help="New, empty, or a training to resume.")
+@base_option
+@click.option("--controlnet", metavar="M", help="The ControlNet to start from. Default: the recipe's.")
+@starter_option
+@click.option("--size", metavar="WxH", help="Default: the recipe's size nearest to the photos.")
+@click.option("--steps", default=5000)
+@click.option("--batch-size", default=4, help="Pairs in one step, on each GPU.")
+@click.option("--learning-rate", default=1e-5)
+@click.option("--save-every", default=500, help="Steps between checkpoints and sample pictures.")
+@click.option("--low-memory", is_flag=True, help="For 8 GB cards: one pair at a time, and Adafactor.")
+@click.option("--seed", default=0)
+def finetune(**options: Any) -> None:
+    """Train the recipe's ControlNet on your own photos and masks."""
+    dataset = take_dataset(options)
+    with progress_display() as progress:
+        losses = whitecap.finetune(dataset=dataset, progress=progress, **options)
+    table(["step", "held-out loss"], [(step, f"{loss:.5f}") for step, loss in losses.items()])
+    models = ["--starter"] * options["starter"] + (["--base", options["base"]] if options["base"] else [])
+    following = ["export", options["recipe"], *models, "--controlnet", options["out"], "-o", "bundle"]
+    finish(f"Trained {options['out']}, with pictures in its samples folder,", *following)

@@ -1,0 +1,106 @@
+"""Segments in eager torch: traced for export, or as an engine for a GPU that has only torch."""
+
+from collections import UserDict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from whitecap.engines.base import Network, Tensor
+from whitecap.engines.graph import Graph
+from whitecap.exporter.segments import Segment
+
+DTYPES = {"fp16": torch.float16, "fp32": torch.float32}
+Arrays = dict[str, NDArray[Any]]
+
+
+def call_segment(segment: Segment, inputs: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Computes in the segment's own precision. The timestep and results for numpy stay fp32."""
+    dtype = next(segment.parameters()).dtype
+    cast = {
+        name: tensor.to(dtype) if tensor.is_floating_point() and name != "timestep" else tensor
+        for name, tensor in inputs.items()
+    }
+    return {name: result if segment.on_device else result.float() for name, result in segment(cast).items()}
+
+
+class EagerEngine:
+    name = "eager"
+    version = f"torch {torch.__version__}"
+
+    def __init__(self, segments: Mapping[str, Segment], device: str) -> None:
+        self.device = device
+        self._segments = segments
+
+    def load(self, graph: Graph) -> Network:
+        segment = self._segments[graph.name].to(self.device, DTYPES[graph.precision])
+
+        @torch.no_grad()
+        def run(inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+            results = call_segment(segment, {k: torch.as_tensor(v, device=self.device) for k, v in inputs.items()})
+            return {name: value if segment.on_device else self.fetch(value) for name, value in results.items()}
+
+        return run
+
+    def fetch(self, tensor: Tensor) -> NDArray[Any]:
+        return tensor if isinstance(tensor, np.ndarray) else np.array(tensor.cpu().numpy())
+
+
+@dataclass(frozen=True)
+class Trace:
+    inputs: Arrays
+    outputs: Arrays
+    peak: float  # the largest magnitude among its weights and everything that it computed
+
+
+class Tracer:
+    """A `Runner` that notes what each segment read, what it returned, and how large values grew."""
+
+    def __init__(self) -> None:
+        self.segments: dict[str, Segment] = {}
+        self.traces: dict[str, Trace] = {}
+
+    @torch.no_grad()
+    def __call__(self, name: str, /, **tensors: Tensor) -> dict[str, Tensor]:
+        given = _Watched({key: torch.as_tensor(value) for key, value in tensors.items()})
+        with _PeakMeter() as meter:
+            results = self.segments[name](given)
+        for weight in self.segments[name].parameters():
+            meter.note(weight)
+        outputs = {key: result.contiguous().numpy() for key, result in results.items()}
+        self.traces[name] = Trace({key: tensors[key] for key in given.read}, outputs, meter.peak)
+        return outputs
+
+
+class _Watched(UserDict[str, torch.Tensor]):
+    def __init__(self, tensors: dict[str, torch.Tensor]) -> None:
+        super().__init__(tensors)
+        self.read: dict[str, None] = {}  # an ordered set
+
+    def __getitem__(self, name: str) -> torch.Tensor:
+        self.read[name] = None
+        return super().__getitem__(name)
+
+
+class _PeakMeter(TorchFunctionMode):
+    peak = 0.0
+    WATCHED = frozenset({"linear", "conv2d", "conv_transpose2d", "add", "mul", "div", "matmul"})
+
+    def note(self, tensor: object) -> None:
+        if isinstance(tensor, torch.Tensor) and tensor.is_floating_point():
+            low, high = torch.aminmax(tensor)
+            self.peak = max(self.peak, -low.item(), high.item())
+
+    def __torch_function__(self, func: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func is functional.scaled_dot_product_attention:  # its scores never leave the kernel
+            query, key = args[:2]
+            self.note(query * query.shape[-1] ** -0.5 @ key.transpose(-1, -2))
+        elif func.__name__ in self.WATCHED:
+            self.note(result)
+        return result

@@ -1,0 +1,94 @@
+"""Writes one traced segment as an ONNX graph, with its stored inputs and outputs."""
+
+import copy
+import logging
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir
+import torch
+from numpy.typing import NDArray
+
+from whitecap.engines.graph import Graph, Precision, TensorSpec
+from whitecap.exporter.eager import DTYPES, Trace, call_segment
+from whitecap.exporter.layers import ATTENTION, OPSET
+from whitecap.exporter.segments import Segment
+
+# All different and above 1, so that a traced tensor's shape tells which of its axes vary.
+PROOF_EXTENTS = {"samples": 2, "branches": 3, "phrases": 5, "height": 128, "width": 192}
+FP16_LIMIT = 65504 / 4  # other inputs than the traced ones need headroom
+
+
+def describe(
+    name: str, segment: Segment, trace: Trace, precision: Precision, on_device: Mapping[str, TensorSpec]
+) -> Graph:
+    """`on_device` holds earlier graphs' outputs, which this one must take in their own type."""
+    if trace.peak > FP16_LIMIT:
+        precision = "fp32"
+    dtype = "float16" if segment.on_device and precision == "fp16" else "float32"
+    return Graph(
+        name=name,
+        precision=precision,
+        inputs={
+            key: on_device.get(key) or _spec(array, str(array.dtype), on_device=False)
+            for key, array in trace.inputs.items()
+        },
+        outputs={key: _spec(array, dtype, segment.on_device) for key, array in trace.outputs.items()},
+        proof_extents=PROOF_EXTENTS,
+    )
+
+
+def write_graph(graph: Graph, segment: Segment, trace: Trace, folder: Path) -> None:
+    examples = [torch.from_numpy(trace.inputs[key].astype(spec.dtype)) for key, spec in graph.inputs.items()]
+    varying = [
+        {axis: torch.export.Dim.DYNAMIC for axis, dim in enumerate(spec.dims) if isinstance(dim, str)}
+        for spec in graph.inputs.values()
+    ]
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # torch's notices about its own internals
+        program: Any = torch.onnx.export(
+            _Positional(copy.deepcopy(segment).to(DTYPES[graph.precision]), list(graph.inputs)).eval(),
+            tuple(examples),
+            input_names=list(graph.inputs),
+            output_names=list(graph.outputs),
+            dynamic_shapes=(tuple(varying),),
+            opset_version=OPSET,
+            dynamo=True,
+            verbose=False,
+        )
+    _save(program.model, graph, folder)
+    arrays: dict[str, Any] = trace.inputs | trace.outputs
+    np.savez(folder / graph.proof_file, **arrays)
+
+
+def _save(model: Any, graph: Graph, folder: Path) -> None:
+    if ATTENTION.domain in model.opset_imports:
+        function = onnx_ir.serde.deserialize_function(ATTENTION)
+        model.functions[function.identifier()] = function
+    # Stack traces would carry this machine's paths aboard.
+    onnx_ir.passes.common.ClearMetadataAndDocStringPass()(model)
+    onnx_ir.save(model, folder / graph.onnx_file, external_data=Path(graph.weights_file).name)
+    onnx.checker.check_model(folder / graph.onnx_file)
+
+
+def _spec(array: NDArray[Any], dtype: Any, on_device: bool) -> TensorSpec:
+    dims: list[int | str] = list(array.shape)
+    dims[0] = next((row for row in ("samples", "branches", "phrases") if PROOF_EXTENTS[row] == dims[0]), dims[0])
+    height, width = PROOF_EXTENTS["height"], PROOF_EXTENTS["width"]
+    if array.ndim == 4 and array.shape[2] * width == array.shape[3] * height:
+        dims[2:] = f"height/{height // array.shape[2]}", f"width/{width // array.shape[3]}"
+    return TensorSpec(dtype=dtype, dims=tuple(dims), on_device=on_device)
+
+
+class _Positional(torch.nn.Module):
+    def __init__(self, segment: Segment, names: list[str]) -> None:
+        super().__init__()
+        self.segment, self.names = segment, names
+
+    def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return tuple(call_segment(self.segment, dict(zip(self.names, tensors, strict=True))).values())
