@@ -1,0 +1,68 @@
+import shutil
+
+import pytest
+from hypothesis import settings
+
+from tests import checkpoints
+from tests.tools import own_segmenter, whitecap
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def data():
+    if not (checkpoints.SHARED / "data").is_dir():
+        pytest.skip("the real datasets are not at ../shared/data")
+    return checkpoints.SHARED / "data"
+
+
+@pytest.fixture(scope="session")
+def published():
+    if not checkpoints.PUBLISHED.is_dir():
+        pytest.skip("the published configs and tokenizers are not at ../shared/models")
+    return checkpoints.PUBLISHED
+
+
+@pytest.fixture(scope="session")
+def marine_models(tmp_path_factory):
+    return checkpoints.miniature_marine(tmp_path_factory.mktemp("marine"))
+
+
+@pytest.fixture(scope="session")
+def snow_models(tmp_path_factory):
+    return checkpoints.miniature_snow(tmp_path_factory.mktemp("snow"))
+
+
+@pytest.fixture(scope="session")
+def marine_flags(marine_models):
+    return ["--base", marine_models / "base", "--controlnet", marine_models / "controlnet"]
+
+
+@pytest.fixture(scope="session")
+def marine_bundle(marine_models, marine_flags):
+    """fp16, with the recipe's own sizes and a small one for quick tests. Do not change it."""
+    whitecap("export", "marine", "-o", marine_models / "bundle", *marine_flags)
+    whitecap("build", marine_models / "bundle", "--engine", "cpu", "--size", "128x64")
+    return marine_models / "bundle"
+
+
+@pytest.fixture
+def bundle_copy(marine_bundle, tmp_path):
+    return shutil.copytree(marine_bundle, tmp_path / "bundle")
+
+
+@pytest.fixture(scope="session")
+def snow_bundle(snow_models):
+    """fp32, with CLIPSeg."""
+    models = ["--base", snow_models / "base", "--filter", snow_models / "filter"]
+    whitecap("export", "snow", "-o", snow_models / "bundle", *models, "--precision", "fp32", "--size", "128x128")
+    return snow_models / "bundle"
+
+
+@pytest.fixture(scope="session")
+def own_filter_bundle(snow_models):
+    """fp16 and 512x512, with a segmenter that calls all but the darkest pixels snow."""
+    models = ["--base", snow_models / "base", "--filter", own_segmenter(snow_models / "own.onnx")]
+    whitecap("export", "snow", "-o", snow_models / "own-filter", *models)
+    return snow_models / "own-filter"

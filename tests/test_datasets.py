@@ -1,0 +1,217 @@
+import numpy as np
+import pytest
+from PIL import ExifTags, Image
+
+from tests.tools import MARINE_CLASSES, noise_photo, read, refusal, save, seascape, whitecap, write
+from whitecap import Dataset, Source, WhitecapError, inspect, read_classes
+from whitecap.datasets.class_files import BUILT_IN, classes_csv
+from whitecap.datasets.classes import ClassTable, LabelClass
+from whitecap.datasets.sources import read_mask, read_photo
+from whitecap.runtime.palette import ADE20K
+
+COLOURS = np.array([(255, 0, 0), (0, 0, 255), (0, 255, 255)], np.uint8)
+TABLE = ClassTable(
+    tuple(LabelClass(i, n, tuple(COLOURS[i].tolist())) for i, n in enumerate(["boat", "water", "sky"]))
+).ready()
+CLEAN = "id,name,colour,role\n0,Kraken,#ff0000,object\n1,water,#0000ff,\n"
+
+
+@pytest.mark.parametrize(
+    ("folder", "pairs", "present"),
+    [
+        ("mastr1325-layout", 12, {"obstacle", "water", "sky", "ignore"}),
+        ("mastr1325-256/val", 38, {"obstacles", "water", "sky"}),
+        ("lars/val", 50, {"obstacle", "water", "sky"}),
+        ("rugd", 13, {"grass", "tree", "rock-bed"}),
+        ("rellis3d", 1, {"grass", "sky", "tree"}),
+        ("formats/cityscapes", 1, {"road", "car", "ego vehicle"}),
+    ],
+)
+def test_real_datasets(data, folder, pairs, present):
+    found = inspect(data / folder)
+    assert not found.faults
+    assert sum(source.photo is not None for source in found.dataset.sources) == len(found.dataset.sources) == pairs
+    assert present <= {one.name for one in found.classes if found.masks_with[one.id]}
+    assert all(one.role for one in found.classes)
+
+
+def test_mastr1325s_imu_masks_are_not_taken_for_labels(data):
+    first = Dataset.open(data / "mastr1325-layout").sources[0]
+    assert (first.name, first.photo.name) == ("MaSTr1325_masks_512x384/0001m.png", "0001.jpg")
+
+
+def test_blended_edges_of_real_colour_masks_are_ignored(data):
+    dataset = Dataset.open(data / "mastr1325-256")
+    assert (len(dataset.sources), dataset.left_out) == (1154, 38)
+    ignored = [(read_mask(source, dataset.ready_classes()) == 255).mean() for source in dataset.sources[::4]]
+    assert np.mean(ignored) == pytest.approx(0.008, abs=0.002)
+
+
+def test_a_split_other_than_train_must_be_pointed_at(data):
+    with pytest.raises(WhitecapError, match=r"point at it: .*lars/val"):
+        Dataset.open(data / "lars")
+
+
+def test_built_in_tables_agree_with_the_datasets_own(data):
+    assert read_classes("goose") == read_classes(data / "goose/goose_label_mapping.csv")
+    assert read_classes("rugd") == read_classes(data / "rugd/RUGD_annotation-colormap.txt")
+
+
+@pytest.mark.parametrize("name", BUILT_IN)
+def test_built_in_tables_are_complete_and_never_repaint_water(name):
+    for one in read_classes(name).ready():
+        assert set(one.ade20k) <= set(ADE20K)
+        assert one.role != "ground" or one.name not in ("water", "puddle")
+
+
+@pytest.mark.parametrize(
+    ("mask", "photo", "distractions", "table"),
+    [
+        ("lars_v1.0.0_annotations/train/semantic_masks/x.png", "lars_v1.0.0_images/train/images/x.jpg",
+         ["lars_v1.0.0_annotations/train/panoptic_masks/x.png", "lars_v1.0.0_images/train/images_seq/x.jpg",
+          "lars_v1.0.0_annotations/val/semantic_masks/y.png"], "lars"),
+        ("masks/0001m.png", "images/0001.jpg", ["imus/0001.png"], "mastr1325"),
+        ("RUGD_annotations/creek/x.png", "RUGD_frames-with-annotations/creek/x.png", [], "rugd"),
+        ("00001/pylon_camera_node_label_id/x.png", "00001/pylon_camera_node/x.jpg",
+         ["00001/pylon_camera_node_label_color/x.png"], "rellis3d"),
+        ("gtFine/train/ulm/x_gtFine_labelIds.png", "leftImg8bit/train/ulm/x_leftImg8bit.png",
+         ["gtFine/train/ulm/x_gtFine_color.png", "gtFine/train/ulm/x_gtFine_labelTrainIds.png"], "cityscapes"),
+        ("labels/train/s/s_1_1658494234334310308_labelids.png",
+         "images/train/s/s_1_1658494234334310308_camera_left.png",
+         ["labels/train/s/s_1_1658494234334310308_instanceids.png"], "goose"),
+        ("Masks/día 1/x.PNG", "Images/día 1/x.JPG", ["Masks/día 1/._x.png", "Images/day 2/x.jpg"], ""),
+        ("x_mask.png", "x.png", [], ""),
+        ("x.png", "x.jpg", [], ""),
+    ],
+)  # fmt: skip
+def test_layouts(tmp_path, mask, photo, distractions, table):
+    for name in (mask, photo, *distractions):
+        write(tmp_path / name, "")
+    dataset = Dataset.open(tmp_path)
+    assert dataset.sources == [Source(mask, tmp_path / mask, tmp_path / photo)]
+    assert dataset.classes_from == table
+
+
+def test_halves_that_lie_apart_and_masks_alone(tmp_path):
+    mask, photo = write(tmp_path / "a/x.png", ""), write(tmp_path / "b/x.png", "")
+    assert Dataset.open(None, masks=mask.parent, images=photo.parent).sources == [Source("x.png", mask, photo)]
+    assert Dataset.open(mask.parent).sources == [Source("x.png", mask, None)]
+
+
+def test_a_split_list_keeps_test_frames_out(tmp_path):
+    for name in "ab":
+        write(tmp_path / f"00000/pylon_camera_node_label_id/{name}.png", "")
+    write(tmp_path / "train.lst", "00000/pylon_camera_node/b.jpg 00000/pylon_camera_node_label_id/b.png\n")
+    assert [source.mask.name for source in Dataset.open(tmp_path).sources] == ["b.png"]
+
+
+@pytest.mark.parametrize(
+    ("photos", "fault"), [(["x.jpg", "x.png"], "could be the photo"), (["y.jpg"], "No mask has a photo")]
+)
+def test_pairs_are_never_guessed(tmp_path, photos, fault):
+    for name in ("masks/x.png", *(f"images/{photo}" for photo in photos)):
+        write(tmp_path / name, "")
+    assert fault in refusal("inspect", tmp_path)
+
+
+def _paletted(ids, palette):
+    image = Image.fromarray(ids)
+    image.putpalette(np.uint8(palette).ravel().tolist())
+    return image
+
+
+ENCODINGS = {
+    "grey": lambda ids: ids,
+    "16-bit": lambda ids: ids.astype(np.uint16),
+    "grey with alpha": lambda ids: Image.fromarray(ids).convert("LA"),
+    "grey in RGB": lambda ids: Image.fromarray(ids).convert("RGB"),
+    "RGB": lambda ids: COLOURS[ids],
+    "RGBA": lambda ids: Image.fromarray(COLOURS[ids]).convert("RGBA"),
+    "palette of other colours": lambda ids: _paletted(ids, [(0, 0, 0), (128, 0, 0), (0, 128, 0)]),
+    "palette, reordered by an optimiser": lambda ids: _paletted(2 - ids, COLOURS[::-1]),
+    "grey palette, reordered": lambda ids: _paletted(2 - ids, [(2, 2, 2), (1, 1, 1), (0, 0, 0)]),
+}
+
+
+@pytest.mark.parametrize("encoding", ENCODINGS)
+def test_every_encoding_gives_the_same_ids(tmp_path, encoding):
+    path = save(tmp_path / "x.png", ENCODINGS[encoding](seascape()))
+    assert np.array_equal(read_mask(Source("x", path), TABLE), seascape())
+
+
+@pytest.mark.parametrize("resample", [Image.Resampling.BILINEAR, Image.Resampling.LANCZOS])
+def test_blended_edges_are_ignored_and_the_rest_is_right(resample):
+    blended = np.asarray(Image.fromarray(COLOURS[seascape(200, 100)]).resize((128, 64), resample))
+    ids = read_mask(Source("x", blended), TABLE)
+    assert 0 < (ids == 255).mean() < 0.2
+    assert np.array_equal(COLOURS[ids[ids != 255]], blended[ids != 255])
+
+
+@pytest.mark.parametrize(("colour", "rows"), [((255, 255, 0), 1), ((0, 128, 255), 3)])
+def test_a_small_object_in_an_unknown_colour_is_no_blended_edge(colour, rows):
+    mask = COLOURS[seascape()]
+    mask[60 : 60 + rows, 5:10] = colour
+    with pytest.raises(WhitecapError, match=f"#{bytes(colour).hex()}"):
+        read_mask(Source("x", mask), TABLE)
+
+
+def test_a_colour_that_two_classes_share_is_refused():
+    table = ClassTable((*TABLE, LabelClass(9, "hedge", (255, 0, 0), "vegetation")))
+    with pytest.raises(WhitecapError, match="both 'boat' and 'hedge'"):
+        read_mask(Source("x", COLOURS[seascape()]), table)
+
+
+@pytest.mark.parametrize("mask_is_upright", [True, False])
+def test_exif_turns_the_photo_and_its_mask_alike(tmp_path, mask_is_upright):
+    exif, photo = Image.Exif(), noise_photo((64, 128))
+    exif[ExifTags.Base.Orientation] = 6
+    mask = seascape() if mask_is_upright else np.rot90(seascape()).copy()
+    source = Source("x", save(tmp_path / "m.png", mask), save(tmp_path / "p.png", np.rot90(photo).copy(), exif=exif))
+    assert np.array_equal(read_photo(source), photo)
+    assert np.array_equal(read_mask(source, TABLE), seascape())
+
+
+def test_a_turn_that_the_size_cannot_settle_is_refused(tmp_path):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 3
+    with pytest.raises(WhitecapError, match="EXIF"):
+        read_mask(Source("x", seascape(), save(tmp_path / "p.jpg", noise_photo((64, 128)), exif=exif)), TABLE)
+
+
+@pytest.mark.parametrize(
+    "photo", [np.full((4, 4), 90, np.uint8), np.full((4, 4), 90 * 257, np.uint16), np.full((4, 4, 4), 90, np.uint8)]
+)
+def test_grey_deep_and_rgba_photos(tmp_path, photo):
+    assert np.array_equal(read_photo(Source("x", photo, save(tmp_path / "p.png", photo))), np.full((4, 4, 3), 90))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "\ufeff" + CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace(",", ";"),
+        CLEAN.replace(",", "\t"),
+        "Our classes, 2026\n\n" + CLEAN + ",,,\n\n",
+        ' Class ID , Name , Color , ROLE , notes\n0.0, Kraken ,FF0000, Object ,big\n1,water,"0, 0, 255"',
+        "role,B,G,R,name\nobject,0,0,255,Kraken\n,255,0,0,water",
+    ],
+)
+def test_class_tables_as_people_save_them(tmp_path, text):
+    assert read_classes(write(tmp_path / "a.csv", text)) == read_classes(write(tmp_path / "b.csv", CLEAN))
+
+
+def test_names_stay_text_in_a_spreadsheet_and_come_back_whole(tmp_path):
+    names = ["=1+1", "-x", "'quoted'", "'=x", 'a,"b"', "@x"]
+    table = ClassTable(tuple(LabelClass(index, name, None, "object") for index, name in enumerate(names)))
+    assert "0,'=1+1," in classes_csv(table)
+    assert read_classes(write(tmp_path / "t.csv", classes_csv(table))) == table
+
+
+def test_inspect_lists_unknown_values_and_keeps_edits(tmp_path):
+    save(tmp_path / "masks/a.png", seascape())
+    save(tmp_path / "masks/b.png", seascape() * 7)
+    table = write(tmp_path / "classes.csv", MARINE_CLASSES)
+    assert "may hold your edits" in refusal("inspect", tmp_path, "-o", table)
+    assert "2 masks, 0 with a photo" in whitecap("inspect", tmp_path, "-o", tmp_path / "new.csv")
+    assert [(one.id, one.name) for one in read_classes(tmp_path / "new.csv")][2:] == [(2, "sky"), (7, ""), (14, "")]
+    assert np.array_equal(read(tmp_path / "masks/a.png"), seascape())

@@ -1,0 +1,228 @@
+"""`run` on snow bundles, as a user calls it."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy import ndimage
+
+import whitecap as package
+from tests.tools import noise_photo, own_segmenter, read, records, refusal, save, whitecap, write
+from whitecap.arrays import Size
+from whitecap.bundle import Bundle
+from whitecap.datasets.sources import read_mask, read_photo
+from whitecap.engines.networks import Networks
+from whitecap.engines.selection import cache_for_target
+from whitecap.runtime.building import profiles
+from whitecap.runtime.inpaint import Inpainting
+from whitecap.runtime.paste import Stencil
+from whitecap.runtime.tiles import Canvas
+
+RUGD = package.read_classes("rugd")
+FEW = "surface.candidates = 2\nsurface.max_candidates = 2\nsampler.steps = 2\n"
+
+
+def assert_only_the_region_changed(photo, mask, image, label, classes, ground):
+    region = np.isin(mask, [one.id for one in classes if one.phrase in ground])
+    assert np.array_equal(image[~region], photo[~region])
+    assert np.array_equal(label[~region], mask[~region])
+    assert set(np.unique(label[region])) <= {classes.named("snow").id, classes.ignore_id}
+    return region
+
+
+def goose_tree(folder, data):
+    mask = np.full((1000, 2048), 53, np.uint8)
+    mask[300:], mask[550:], mask[600:, 700:1400], mask[940:, 800:1200] = 16, 50, 23, 8
+    base = "2022-07-22_flight/2022-07-22_flight__0071_1658494234334310308"
+    for split in ("train", "val"):
+        for ending in ("labelids", "instanceids", "color"):
+            save(folder / f"labels/{split}/{base}_{ending}.png", mask + (ending != "labelids") * np.uint8(100))
+        for ending in ("vis", "nir"):
+            save(
+                folder / f"images/{split}/{base}_windshield_{ending}.png",
+                noise_photo((125, 256)).repeat(8, 0).repeat(8, 1),
+            )
+    shutil.copyfile(data / "goose/goose_label_mapping.csv", folder / "goose_label_mapping.csv")
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("name", "snow_id"), [("rugd", 25), ("rellis3d", 35), ("goose", 2), ("formats/cityscapes", 34)]
+)
+def test_real_datasets_are_repainted_at_their_own_size(own_filter_bundle, data, tmp_path, name, snow_id):
+    folder, out = goose_tree(tmp_path / "goose", data) if name == "goose" else data / name, tmp_path / "out"
+    printed = whitecap("run", own_filter_bundle, folder, "-o", out, "--recipe", write(tmp_path / "r.toml", FEW))
+    dataset, classes = package.Dataset.open(folder), package.read_classes(out / "classes.csv")
+    assert (f"adds it as id {snow_id}" in printed) == (name != "goose")
+    kept = {record["source"]: record for record in records(out) if record["status"] == "kept"}
+    assert len(kept) >= 0.75 * len(dataset.sources)
+    for source in (source for source in dataset.sources if source.name in kept):
+        record, photo = kept[source.name], read_photo(source)
+        image, label = read(out / record["image"]), read(out / record["mask"])
+        region = assert_only_the_region_changed(
+            photo, read_mask(source, classes), image, label, classes, record["ground"]
+        )
+        assert (label[region] == snow_id).mean() > 0.4
+        assert np.abs(image[region].astype(int) - photo[region]).mean() > 5
+    share = np.mean([(read(out / record["mask"]) == snow_id).mean() for record in kept.values()])
+    assert ["snow", "0.00%", f"{share:.2%}"] in [line.split() for line in printed.splitlines()]
+
+
+@settings(max_examples=12)
+@given(st.integers(0, 2**32), st.integers(20, 330), st.integers(20, 330))
+def test_nothing_outside_the_region_changes(snow_bundle, tmp_path_factory, seed, width, height):
+    rng = np.random.default_rng(seed)
+    blocks = rng.choice(np.uint8([3, 3, 11, 10, 4, 6, 17, 0]), (5, 5))
+    blocks[2, 2] = blocks[2, 3] = 3
+    mask, photo = (
+        ndimage.zoom(blocks, (height / 5, width / 5), order=0, grid_mode=True, mode="nearest"),
+        noise_photo((height, width), seed),
+    )
+    lenient = write(
+        tmp_path_factory.mktemp("recipe") / "r.toml", FEW + "filter = {min_coverage = 0, min_obstacle_pixels = 999999}"
+    )
+    run = package.run(snow_bundle, package.Dataset([package.Source("a", mask, photo)], RUGD), recipe=lenient)
+    (sample,) = run
+    region = assert_only_the_region_changed(
+        photo, mask, sample.image, sample.mask, run.classes, sample.details["ground"]
+    )
+    assert (sample.mask == 25).sum() <= (sample.scores["coverage"] + 1e-4) * region.sum()
+    assert (sample.mask[region & ndimage.binary_dilation(~region, iterations=3)] == 0).all()
+
+
+@given(st.integers(0, 2**32), st.integers(9, 2500), st.integers(9, 1500))
+def test_tiles_cover_the_region_and_enlarge_at_most_twofold(seed, width, height):
+    rng, region = np.random.default_rng(seed), np.zeros((height, width), bool)
+    region[rng.integers(height, size=4), rng.integers(width, size=4)] = True
+    canvas = Canvas.fitting(Size(width, height), Size(512, 384))
+    covered = np.zeros(np.multiply(canvas.cells(region).shape, 8), bool)
+    for tile in canvas.tiles(canvas.cells(region)):
+        assert covered[tile].shape == (384, 512)
+        covered[tile] = True
+    ys, xs = np.nonzero(region)
+    assert covered[
+        ((ys + 0.5) * canvas.scaled.height / height).astype(int), ((xs + 0.5) * canvas.scale).astype(int)
+    ].all()
+    assert 2 * canvas.scaled.width >= width
+    assert 2 * canvas.scaled.height >= height
+
+
+class ToneNetworks:
+    """Paints flat grey, but each tile in another tone, with a VAE that brightens by `shift`."""
+
+    def __init__(self, shift=0.0, spread=0.0):
+        self.shift, self.spread, self.decoded = shift, spread, 0
+
+    def __call__(self, name, **given):
+        if name == "vae_encoder":
+            return {"latent": np.zeros((1, 4, 16, 16), np.float32)}
+        self.decoded += 1
+        return {"pixels": np.full((1, 3, 128, 128), self.shift + self.spread * (-1) ** self.decoded, np.float32)}
+
+
+def painted(networks, snow_bundle, region):
+    inpainting = Inpainting(
+        networks, Bundle.open(snow_bundle).manifest, np.full((*region.shape, 3), 128, np.uint8), region, Size(128, 128)
+    )
+    return inpainting.photo(np.zeros(inpainting.latent_shape, np.float32)).astype(int)
+
+
+def test_tiles_that_disagree_leave_no_seam(snow_bundle):
+    image = painted(ToneNetworks(spread=0.15), snow_bundle, np.ones((256, 700), bool))
+    assert np.ptp(image) > 35
+    assert np.abs(np.diff(image, axis=1)).max() <= 2
+
+
+def test_the_vaes_colour_shift_is_corrected(snow_bundle):
+    region = np.arange(128)[:, None].repeat(128, axis=1) > 50
+    assert np.abs(painted(ToneNetworks(shift=0.1), snow_bundle, region) - 128).max() <= 1
+
+
+def test_denoised_tiles_leave_no_seam(snow_bundle):
+    """Steps between neighbouring columns are no larger where a tile ends than elsewhere."""
+    source = package.Source("a", np.full((256, 720), 3, np.uint8), np.full((256, 720, 3), 99, np.uint8))
+    samples = package.run(snow_bundle, package.Dataset([source], RUGD), filter=False, steps=4, count=3)
+    steps = np.mean([np.abs(np.diff(sample.image.astype(int), axis=1)).mean(axis=(0, 2)) for sample in samples], axis=0)
+    canvas = Canvas.fitting(Size(720, 256), Size(128, 128))
+    ends = {2 * end - 1 for _, x in canvas.tiles(canvas.cells(source.mask > 0)) for end in (x.start, x.stop)} - {
+        -1,
+        719,
+    }
+    assert len(ends) >= 4
+    assert steps[sorted(ends)].max() < 1.25 * np.median(steps[15::16])
+
+
+def test_the_band_blends_inside_the_edge_and_not_at_the_photos_border():
+    region = np.arange(8)[None].repeat(3, axis=0) >= 2
+    pasted = Stencil(region, 3).paste(np.zeros((3, 8, 3), np.uint8), np.full((3, 8, 3), 200, np.uint8))
+    assert pasted[0, :, 0].tolist() == [0, 0, 50, 100, 150, 200, 200, 200]
+
+
+@pytest.fixture
+def meadow(tmp_path):
+    for name, rows in (("meadow", 64), ("sliver", 6), ("sky", 0)):
+        save(
+            tmp_path / f"data/labels/{name}.png",
+            np.where(np.arange(128)[:, None].repeat(128, 1) < rows, 3, 7).astype(np.uint8),
+        )
+        save(tmp_path / f"data/images/{name}.png", noise_photo((128, 128)))
+    write(tmp_path / "data/classes.csv", "id,name\n3,grass\n7,sky")
+    return [tmp_path / "data", "-o", tmp_path / "out", "--steps", 1]
+
+
+@pytest.mark.parametrize(
+    ("recipe", "surface"), [("snow", "snow"), ("winter", "snow"), ("sand", "sand"), ("volcanic", "volcanic ash")]
+)
+def test_every_recipe_runs_on_one_bundle_and_photos_without_ground_are_skipped(
+    snow_bundle, meadow, tmp_path, recipe, surface
+):
+    printed = whitecap("run", snow_bundle, *meadow, "--recipe", recipe, "--no-filter")
+    assert "1 kept, 0 rejected, 2 skipped, 0 failed. Their labels are unchecked." in printed
+    assert f"no '{surface}' class, so the output adds it as id 8" in printed
+    assert "no 'ignore' class, so the output adds it as id 255" in printed
+    assert json.loads((tmp_path / "out/run.json").read_text())["checked"] is False
+    assert surface in records(tmp_path / "out")[0]["prompt"]
+
+
+def test_shared_work_is_done_once_and_text_encoders_leave_before_the_unet_comes(snow_bundle, meadow, monkeypatch):
+    calls, together, call, load = [], set(), Networks.__call__, Networks.load
+    monkeypatch.setattr(
+        Networks, "__call__", lambda self, name, **given: calls.append(name) or call(self, name, **given)
+    )
+    monkeypatch.setattr(
+        Networks, "load", lambda self, *args: load(self, *args) or together.add(frozenset(self._loaded))
+    )
+    whitecap("run", snow_bundle, *meadow, "--count", 2)
+    assert (calls.count("text_encoder"), calls.count("vae_encoder")) == (2, 2)
+    assert calls.count("filter_text") == 3 + 9  # classes, and the recipe's obstacle words
+    assert calls.count("vae_decoder") >= 8
+    assert not any({"text_encoder", "filter_text"} & names and len(names) > 1 for names in together)
+
+
+def test_repainting_needs_photos(snow_bundle, meadow, tmp_path):
+    shutil.rmtree(tmp_path / "data/images")
+    assert "needs photos" in refusal("run", snow_bundle, *meadow)
+
+
+def test_a_segmenter_that_does_not_know_the_surface(own_filter_bundle, meadow):
+    assert "cannot confirm 'volcanic ash'" in refusal("run", own_filter_bundle, *meadow, "--recipe", "volcanic")
+
+
+def test_a_segmenter_that_breaks_the_contract(snow_models, tmp_path):
+    flags = ["--base", snow_models / "base", "--filter", own_segmenter(tmp_path / "own.onnx", classes="snow")]
+    assert "'classes' names 1" in refusal("export", "snow", "-o", tmp_path / "bundle", *flags)
+
+
+def test_the_graphs_that_marine_lacks_build_with_tensorrt(snow_bundle, own_filter_bundle, tmp_path):
+    for folder, is_new in (
+        (snow_bundle, "filter"),
+        (own_filter_bundle, ("filter", "vae_encoder", "unet_stem", "unet_last")),
+    ):
+        bundle = Bundle.open(shutil.copytree(folder, tmp_path / folder.name))
+        graphs = [graph for graph in bundle.manifest.graphs if graph.name.startswith(is_new)]
+        cache = cache_for_target(bundle.folder, "sm86")
+        cache.build_missing(graphs, profiles(bundle, [Size(128, 128)], 1), None, lambda *_: None)
+        assert all(cache.engine_file(graph).stat().st_size for graph in graphs)

@@ -1,0 +1,85 @@
+"""Candidates against diffusers' inpainting pipeline, and the filter's scores against transformers'."""
+
+import numpy as np
+import pytest
+import torch
+
+import whitecap as package
+from tests import references
+from tests.tools import noise_photo, psnr
+from whitecap.arrays import Size
+from whitecap.bundle import Bundle
+from whitecap.recipes import load_recipe
+from whitecap.runtime.building import open_networks
+from whitecap.runtime.filters import Filter
+from whitecap.runtime.inpaint import Inpainting
+from whitecap.runtime.tokenizer import TEXT_TOKENIZER, Tokenizer
+
+WINTER = load_recipe("winter")
+PHOTO = noise_photo((16, 16)).repeat(8, 0).repeat(8, 1)
+REGION = np.add.outer(np.arange(128), np.arange(128) / 2) > 101
+NOISE = np.random.default_rng(0).standard_normal((2, 4, 16, 16), np.float32)
+PASSES = {"surface": (WINTER.surface, 1.0), "landscape": (WINTER.landscape, 0.75)}
+
+
+@pytest.fixture(scope="module")
+def networks(snow_bundle):
+    return open_networks(Bundle.open(snow_bundle), "cpu")
+
+
+@pytest.fixture(scope="module")
+def ours(snow_bundle, networks):
+    bundle, tokenizer = Bundle.open(snow_bundle), Tokenizer(snow_bundle / TEXT_TOKENIZER)
+    inpainting, pixels = Inpainting(networks, bundle.manifest, PHOTO, REGION, Size(128, 128)), {}
+    for name, (section, strength) in PASSES.items():
+        ids = map(tokenizer, (section.negative, section.prompt))
+        text = np.concatenate([networks("text_encoder", token_ids=one)["text_embedding"] for one in ids])
+        latents = inpainting.denoise(NOISE, text, WINTER.sampler, strength, lambda _: None)
+        pixels[name] = np.clip([inpainting.decode(latent) for latent in latents], -1, 1)
+    return pixels
+
+
+def theirs(pipe, name, region=REGION, strength=None):
+    section, usual = PASSES[name]
+    noise = torch.from_numpy(NOISE)
+    return references.inpaint(pipe, PHOTO, region, noise, section.prompt, section.negative, 20, strength or usual)
+
+
+@pytest.mark.parametrize("name", PASSES)
+def test_a_candidate_is_diffusers_own(ours, snow_models, name):
+    assert psnr(ours[name], theirs(references.inpainting_pipeline(snow_models), name), peak=2) >= 60
+
+
+def test_that_comparison_can_fail(ours, snow_models):
+    pipe = references.inpainting_pipeline(snow_models)
+    assert psnr(ours["surface"], theirs(pipe, "surface", region=REGION[:, ::-1]), peak=2) < 55
+    assert psnr(ours["landscape"], theirs(pipe, "landscape", strength=0.8), peak=2) < 55
+    pipe.tokenizer.pad_token = pipe.tokenizer.eos_token  # SD 1.5's padding
+    assert psnr(ours["surface"], theirs(pipe, "surface"), peak=2) < 55
+
+
+def test_a_run_gives_diffusers_candidate_inside_the_region(snow_bundle, snow_models):
+    """With no pixel outside the region, there is no edge to blend and no colour shift to measure."""
+    grass = package.Source("a", np.full((128, 128), 3, np.uint8), PHOTO)
+    (sample,) = package.run(snow_bundle, package.Dataset([grass], package.read_classes("rugd")), filter=False)
+    noise, pipe = references.draw(sample.seed, 0, 9, (4, 16, 16)), references.inpainting_pipeline(snow_models)
+    (wanted,) = references.inpaint(pipe, PHOTO, grass.mask > 0, noise, WINTER.surface.prompt, WINTER.surface.negative)
+    assert psnr(sample.image, ((wanted.transpose(1, 2, 0) + 1) * 127.5).round()) >= 60
+
+
+def test_the_filters_scores_are_transformers_own_and_that_can_fail(snow_bundle, snow_models, networks):
+    filter = Filter(Bundle.open(snow_bundle), package.read_classes("rugd").ready(), ["dog"])
+    filter.start(networks)
+    words, tile = filter.vocabulary.words, PHOTO[:96, :96]
+    assert {"rock bed", "container generic object", "dog"} < set(words)
+    assert "void" not in words
+    scores, (model, processor) = (filter.segmenter.scores(tile), references.load_clipseg(snow_models / "filter"))
+
+    def error(tile, words):
+        return np.abs(scores - references.clipseg_scores(model, processor, tile, words)).max()
+
+    assert error(tile, words) < 1e-4
+    assert error(tile, words[::-1]) > 1e-2
+    assert error(tile[..., ::-1].copy(), words) > 1e-2
+    processor.image_processor.do_normalize = False
+    assert error(tile, words) > 1e-2

@@ -1,0 +1,90 @@
+"""What tests share: the command line, small datasets, and comparisons."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx.parser
+from click.testing import CliRunner
+from PIL import Image
+
+from whitecap.cli import main
+
+REPOSITORY = Path(__file__).resolve().parents[1]
+QUICK = ["--size", "128x64", "--steps", "2"]
+MARINE_CLASSES = "id,name\n0,obstacle\n1,water\n2,sky\n"
+
+
+def whitecap(*words):
+    result = CliRunner().invoke(main, [*map(str, words)], catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return result.stdout
+
+
+def refusal(*words):
+    """The one message of a command that must fail."""
+    result = CliRunner().invoke(main, [*map(str, words)], catch_exceptions=False)
+    assert result.exit_code != 0, result.output
+    assert result.stderr.count("Error:") == 1
+    return result.stderr.partition("Error:")[2]
+
+
+def records(folder):
+    return [json.loads(line) for line in (folder / "samples.jsonl").read_text().splitlines()]
+
+
+def read(path):
+    return np.asarray(Image.open(path))
+
+
+def save(path, array, **options):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    (Image.fromarray(array) if isinstance(array, np.ndarray) else array).save(path, **options)
+    return path
+
+
+def write(path, text):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text, "utf-8")
+    return path
+
+
+def seascape(width=128, height=64, shift=0):
+    """Sky over water, with a shore at the left and a boat."""
+    mask = np.ones((height, width), np.uint8)
+    mask[: height // 2] = 2
+    mask[height // 4 : height // 2 + 2, : width // 3] = 0
+    mask[5 * height // 8 : 7 * height // 8, width // 2 + shift : 3 * width // 4 + shift] = 0
+    return mask
+
+
+def noise_photo(shape, seed=0):
+    return np.random.default_rng(seed).integers(256, size=(*shape[:2], 3), dtype=np.uint8)
+
+
+def marine_dataset(folder, count=2):
+    for index in range(count):
+        save(folder / f"masks/{index}.png", seascape(shift=index % 20))
+        save(folder / f"images/{index}.png", noise_photo((64, 128), index))
+    write(folder / "classes.csv", MARINE_CLASSES)
+    return folder
+
+
+def psnr(found, wanted, peak=255):
+    error = np.mean((np.asarray(found, float) - np.asarray(wanted, float)) ** 2)
+    return 10 * np.log10(peak**2 / max(error, 1e-20))
+
+
+def own_segmenter(path, classes="snow, sand, mud"):
+    model = onnx.parser.parse_model("""
+        <ir_version: 9, opset_import: ["": 18]>
+        brightness (float[1, 3, 256, 256] image) => (float[1, 3, 64, 64] scores)
+        <float[3, 3, 1, 1] weight = {9, 9, 9, 0, 0, 0, 0, 0, 0}, float[3] bias = {-6, -1, 0}> {
+            pooled = AveragePool <kernel_shape = [4, 4], strides = [4, 4]> (image)
+            logits = Conv(pooled, weight, bias)
+            scores = Softmax <axis = 1> (logits)
+        }""")
+    onnx.helper.set_model_props(model, {"classes": classes})
+    onnx.save(model, path)
+    return path
