@@ -124,8 +124,14 @@ def full_marine(folder):
 
 
 def full_snow(folder):
-    if not (folder / "filter").exists():
+    if not (folder / "base/text_encoder/model.safetensors").exists():
         _full_base("stable-diffusion-2-inpainting", folder / "base")
+    return full_clipseg(folder)
+
+
+def full_clipseg(folder):
+    if not (folder / "filter").exists():
+        torch.manual_seed(0)
         published = PUBLISHED / "clipseg-rd64-refined"
         tokenizer = CLIPTokenizer.from_pretrained(published, model_max_length=77)
         model = _lively_clipseg(CLIPSegConfig.from_pretrained(published))

@@ -36,7 +36,7 @@ def snow_models(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def marine_flags(marine_models):
-    return ["--base", marine_models / "base", "--controlnet", marine_models / "controlnet"]
+    return ["--base", marine_models / "base", "--controlnet", marine_models / "controlnet", "--no-filter"]
 
 
 @pytest.fixture(scope="session")
@@ -55,7 +55,7 @@ def bundle_copy(marine_bundle, tmp_path):
 @pytest.fixture(scope="session")
 def snow_bundle(snow_models):
     """fp32, with CLIPSeg."""
-    models = ["--base", snow_models / "base", "--filter", snow_models / "filter"]
+    models = ["--base", snow_models / "base", "--no-filter", "--filter", snow_models / "filter"]
     whitecap("export", "snow", "-o", snow_models / "bundle", *models, "--precision", "fp32", "--size", "128x128")
     return snow_models / "bundle"
 
@@ -63,6 +63,6 @@ def snow_bundle(snow_models):
 @pytest.fixture(scope="session")
 def own_filter_bundle(snow_models):
     """fp16 and 512x512, with a segmenter that calls all but the darkest pixels snow."""
-    models = ["--base", snow_models / "base", "--filter", own_segmenter(snow_models / "own.onnx")]
+    models = ["--base", snow_models / "base", "--no-filter", "--filter", own_segmenter(snow_models / "own.onnx")]
     whitecap("export", "snow", "-o", snow_models / "own-filter", *models)
     return snow_models / "own-filter"

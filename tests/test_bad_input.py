@@ -62,6 +62,10 @@ def test_a_class_table_that_will_not_do(refused_run, tmp_path, table, fault):
     assert fault in refused_run()
 
 
+def test_no_judge(refused_run):
+    assert "pass --no-filter" in refused_run()
+
+
 def test_no_class_table(refused_run, tmp_path):
     (tmp_path / "data/classes.csv").unlink()
     assert "whitecap inspect" in refused_run()

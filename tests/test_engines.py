@@ -64,7 +64,10 @@ def on_cpu(built, dataset):
 def images(bundle, dataset, engine):
     """Three samples in batches of two, with four branches and then two: four sets of shapes."""
     return np.stack(
-        [s.image for s in package.run(bundle, dataset, engine=engine, size="128x64", steps=8, batch_size=2)]
+        [
+            s.image
+            for s in package.run(bundle, dataset, engine=engine, size="128x64", filter=False, steps=8, batch_size=2)
+        ]
     )
 
 
@@ -108,7 +111,7 @@ def test_tensorrt_makes_the_cpus_images(on_cpu, gpu, built, dataset):
 
 
 def test_once_warm_nothing_is_allocated_and_only_predictions_come_back(gpu, built, dataset):
-    samples = package.run(built, dataset, engine="tensorrt", size="128x64", steps=8)
+    samples = package.run(built, dataset, engine="tensorrt", size="128x64", filter=False, steps=8)
     next(samples), next(samples)
     gpu.cuda.calls.clear()
     gpu.scratch_addresses.clear()
@@ -189,7 +192,7 @@ def test_the_simulation_catches_a_stale_address(gpu, built, monkeypatch):
 
 
 def test_cuda_provider_makes_the_cpus_images_and_keeps_features_on_the_device(on_cpu, cuda_provider, built, dataset):
-    samples = package.run(built, dataset, engine="cuda", size="128x64", steps=8)
+    samples = package.run(built, dataset, engine="cuda", size="128x64", filter=False, steps=8)
     first = next(samples)
     downloads = SimulatedCudaSession._downloads
     assert psnr([first.image, *(sample.image for sample in samples)], on_cpu) > 45
@@ -244,7 +247,18 @@ def test_a_real_gpu_makes_the_cpus_images(bundle_copy, dataset, tmp_path, engine
         pytest.skip("needs onnxruntime-gpu")
     for name in (engine, "cpu"):
         whitecap(
-            "run", bundle_copy, dataset, "-o", tmp_path / name, "--engine", name, "--size", "128x64", "--batch-size", 2
+            "run",
+            bundle_copy,
+            dataset,
+            "-o",
+            tmp_path / name,
+            "--engine",
+            name,
+            *QUICK,
+            "--steps",
+            8,
+            "--batch-size",
+            2,
         )
     for record in records(tmp_path / "cpu"):
         assert psnr(read(tmp_path / engine / record["image"]), read(tmp_path / "cpu" / record["image"])) > 30

@@ -28,7 +28,9 @@ OWN_CLASSES = ["background", "water", "sky", "shore", "boat", "buoy", "own-hull"
 
 
 def test_the_readmes_run_on_real_masks(marine_bundle, data, tmp_path):
-    printed = whitecap("run", marine_bundle, data / "mastr1325-layout", "-o", tmp_path, "--count", 4, "--steps", 2)
+    printed = whitecap(
+        "run", marine_bundle, data / "mastr1325-layout", "-o", tmp_path, "--count", 4, "--steps", 2, "--no-filter"
+    )
     assert "48 kept" in printed
     assert "Engine: cpu on CPU" in printed
     made = records(tmp_path)
@@ -50,14 +52,14 @@ def test_run_needs_no_torch(marine_bundle, tmp_path):
 
 def test_a_source_gets_the_size_nearest_in_aspect(marine_bundle):
     sources = [package.Source(f"{w}", seascape(w, h)) for w, h in [(640, 480), (300, 310), (1920, 1080)]]
-    samples = package.run(marine_bundle, package.Dataset(sources, LARS), steps=1, batch_size=2)
+    samples = package.run(marine_bundle, package.Dataset(sources, LARS), filter=False, steps=1, batch_size=2)
     sizes = {sample.source: (Size.of(sample.image), Size.of(sample.mask)) for sample in samples}
     assert sizes == {"640": ((512, 384),) * 2, "300": ((512, 512),) * 2, "1920": ((768, 448),) * 2}
 
 
 def test_a_sample_does_not_depend_on_the_others(marine_bundle, tmp_path):
     def last(**options):
-        return [*package.run(marine_bundle, tmp_path, size="128x64", steps=4, **options)][-1]
+        return [*package.run(marine_bundle, tmp_path, size="128x64", filter=False, steps=4, **options)][-1]
 
     marine_dataset(tmp_path, count=3)
     batched, reseeded = last(batch_size=3), last(seed=1)
@@ -94,7 +96,7 @@ def test_a_dataset_with_classes_of_its_own_keeps_its_hull_and_buoys(marine_bundl
     for colour, name in names.items():
         text = text.replace(f",,{colour}", f",{name},{colour}")
     write(table, text)
-    printed = whitecap("run", marine_bundle, tmp_path / "data", "-o", tmp_path / "out", "--steps", 2)
+    printed = whitecap("run", marine_bundle, tmp_path / "data", "-o", tmp_path / "out", "--steps", 2, "--no-filter")
     assert "Objects: 1 drawn, 4 pasted, 0 ignored." in printed
 
     (record,), classes = records(tmp_path / "out"), package.read_classes(tmp_path / "out/classes.csv")

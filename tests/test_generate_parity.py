@@ -39,7 +39,16 @@ def make(pipe, marine_models, marine_flags, tmp_path_factory):
     def make(name, recipe="", *options):
         out, recipe = folder / name, write(folder / f"{name}.toml", recipe)
         whitecap(
-            "run", folder / "bundle", folder / "data", "-o", out, "--keep-conditions", "--recipe", recipe, *options
+            "run",
+            folder / "bundle",
+            folder / "data",
+            "-o",
+            out,
+            "--keep-conditions",
+            "--no-filter",
+            "--recipe",
+            recipe,
+            *options,
         )
         return [(record, read(out / record["condition"]), read(out / record["image"])) for record in records(out)]
 

@@ -80,7 +80,7 @@ def test_a_changed_source_is_noticed(command, tmp_path):
 
 
 def test_a_second_run_at_the_same_time_is_refused(command, marine_bundle, tmp_path):
-    first = package.run(marine_bundle, tmp_path / "data", tmp_path / "out", size="128x64", steps=2)
+    first = package.run(marine_bundle, tmp_path / "data", tmp_path / "out", size="128x64", filter=False, steps=2)
     next(first)
     assert "Another run is writing" in refusal(*command)
     assert len([*first]) == 1

@@ -212,7 +212,13 @@ def test_a_segmenter_that_does_not_know_the_surface(own_filter_bundle, meadow):
 
 
 def test_a_segmenter_that_breaks_the_contract(snow_models, tmp_path):
-    flags = ["--base", snow_models / "base", "--filter", own_segmenter(tmp_path / "own.onnx", classes="snow")]
+    flags = [
+        "--base",
+        snow_models / "base",
+        "--no-filter",
+        "--filter",
+        own_segmenter(tmp_path / "own.onnx", classes="snow"),
+    ]
     assert "'classes' names 1" in refusal("export", "snow", "-o", tmp_path / "bundle", *flags)
 
 

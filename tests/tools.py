@@ -12,7 +12,7 @@ from PIL import Image
 from whitecap.cli import main
 
 REPOSITORY = Path(__file__).resolve().parents[1]
-QUICK = ["--size", "128x64", "--steps", "2"]
+QUICK = ["--size", "128x64", "--steps", "2", "--no-filter"]
 MARINE_CLASSES = "id,name\n0,obstacle\n1,water\n2,sky\n"
 
 

@@ -12,6 +12,7 @@ from diffusers import ControlNetModel
 
 from training import autoencoders, denoisers, text
 from training.controlnet import controlnet
+from training.demo_scenes import draw_scenes
 from training.segmenter import segmenter
 from whitecap.recipes import STARTERS
 from whitecap.runtime.palette import PALETTE_FILE
@@ -51,7 +52,11 @@ def decoder() -> None:
     save(STARTERS / "small-decoder", autoencoders.small_decoder())
 
 
-STAGES = {stage.__name__: stage for stage in (marine, snow, decoder)}
+def scenes() -> None:
+    draw_scenes(STARTERS / "scenes")
+
+
+STAGES = {stage.__name__: stage for stage in (marine, snow, decoder, scenes)}
 
 if __name__ == "__main__":
     for name in sys.argv[1:] or STAGES:

@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from whitecap.api import build, export, finetune, inspect, run
+    from whitecap.api import build, check, evaluate, export, finetune, inspect, run
     from whitecap.datasets.class_files import read_classes
     from whitecap.datasets.dataset import Dataset
     from whitecap.datasets.sample import Sample
     from whitecap.datasets.sources import Source
+    from whitecap.demonstration import demo
     from whitecap.errors import WhitecapError
 
 __all__ = [
@@ -19,6 +20,9 @@ __all__ = [
     "Source",
     "WhitecapError",
     "build",
+    "check",
+    "demo",
+    "evaluate",
     "export",
     "finetune",
     "inspect",
@@ -31,6 +35,7 @@ _MODULES = {
     "Sample": "datasets.sample",
     "Source": "datasets.sources",
     "WhitecapError": "errors",
+    "demo": "demonstration",
     "read_classes": "datasets.class_files",
 }
 

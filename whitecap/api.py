@@ -17,11 +17,13 @@ from whitecap.engines.selection import cache_for_target
 from whitecap.engines.tensorrt_cache import BuildCost, EngineCache
 from whitecap.engines.tensorrt_engine import TensorRTEngine
 from whitecap.errors import WhitecapError
+from whitecap.evaluation.audit import Audit
+from whitecap.evaluation.experiment import MOST_TEST_PAIRS, POOL, Evaluation, Pairs, refuse_leaks, run_experiment
 from whitecap.files import write_whole
 from whitecap.progress import Progress, silent, track
 from whitecap.recipes import for_starter, load_recipe, revise
 from whitecap.recipes.schema import GenerateRecipe, Models, Recipe
-from whitecap.runtime.building import build_missing, open_networks, profiles
+from whitecap.runtime.building import build_missing, open_networks, peak_bytes, profiles
 from whitecap.runtime.run import Run
 from whitecap.runtime.settings import Settings
 
@@ -37,14 +39,17 @@ def export(
     controlnet: Where | None = None,
     lora: Where | None = None,
     filter: Where | bool = True,
+    checker: Where | bool = True,
     starter: bool = False,
     precision: Precision = "fp16",
     progress: Progress = silent,
 ) -> Bundle:
-    """Turn a recipe's checkpoints into a bundle. `filter` is a model, or False for none."""
+    """Turn a recipe's checkpoints into a bundle. `filter` and `checker` may be False, for none."""
     if precision not in ("fp16", "fp32"):
         raise WhitecapError(f"The precision is fp16 or fp32, not {precision}.")
-    loaded, models = _recipe(recipe, starter, sizes, base=base, controlnet=controlnet, lora=lora, filter=filter)
+    loaded, models = _recipe(
+        recipe, starter, sizes, base=base, controlnet=controlnet, lora=lora, filter=filter, checker=checker
+    )
     _require_torch("export")
     from whitecap.exporter.bundling import export_bundle
 
@@ -81,8 +86,7 @@ def inspect(dataset: Where | Dataset, out: Where | None = None, *, progress: Pro
     """Read every mask. With `out`, write a class table that lists every value found."""
     if out is not None and Path(out).exists():
         raise WhitecapError(f"{out} exists, and may hold your edits. Choose another name, or delete it first.")
-    opened = dataset if isinstance(dataset, Dataset) else Dataset.open(dataset, every_split=True)
-    inspection = inspect_dataset(opened, progress)
+    inspection = inspect_dataset(_dataset(dataset, every_split=True), progress)
     if out is not None:
         write_whole(Path(out), classes_csv(inspection.classes).encode())
     return inspection
@@ -94,6 +98,7 @@ class Build:
     device: str
     verified: bool  # False for engines that were built for a GPU elsewhere
     costs: dict[str, BuildCost]  # for each graph; TensorRT's only
+    peak_bytes: int  # of device memory for weights and scratch; 0 where not known
 
 
 def build(
@@ -111,15 +116,16 @@ def build(
     batch_size, opened = Settings(batch_size=batch_size).batch_size, Bundle.open(bundle)
     wanted, graphs = wanted or opened.built_sizes(), opened.manifest.graphs
 
-    def costs(cache: EngineCache) -> dict[str, BuildCost]:
-        return {graph.name: cache.provenance(graph).cost for graph in graphs}
+    def costs(cache: EngineCache) -> tuple[dict[str, BuildCost], int]:
+        by_graph = {graph.name: cache.provenance(graph).cost for graph in graphs}
+        return by_graph, peak_bytes(opened, by_graph)
 
     if target:
         if engine not in ("auto", "tensorrt"):
             raise WhitecapError(f"--target is for --engine tensorrt. The {engine} engine needs no building ahead.")
         cache = cache_for_target(opened.folder, target)
         cache.build_missing(graphs, profiles(opened, wanted, batch_size), workspace, progress)
-        result = Build("tensorrt", f"{cache.target} ({cache.version})", False, costs(cache))
+        result = Build("tensorrt", f"{cache.target} ({cache.version})", False, *costs(cache))
     else:
         networks = open_networks(opened, engine)
         build_missing(opened, networks, wanted, batch_size, progress, workspace)
@@ -127,7 +133,9 @@ def build(
             networks.load([graph.name])
             networks.release(graph.name)
         used = networks.engine
-        result = Build(used.name, used.device, True, costs(used.cache) if isinstance(used, TensorRTEngine) else {})
+        result = Build(
+            used.name, used.device, True, *(costs(used.cache) if isinstance(used, TensorRTEngine) else ({}, 0))
+        )
     opened.record_sizes(wanted)
     return result
 
@@ -143,8 +151,45 @@ def run(
     return Run(Bundle.open(bundle), opened, None if out is None else Path(out), settings, progress)
 
 
-def _dataset(dataset: Where | Dataset) -> Dataset:
-    return dataset if isinstance(dataset, Dataset) else Dataset.open(dataset)
+def check(
+    bundle: Where,
+    dataset: Where | Dataset,
+    reference: Where | Dataset,
+    *,
+    engine: str = "auto",
+    progress: Progress = silent,
+) -> Audit:
+    """A lazy iterator of each pair's score, by a head that is fitted on the real pairs of `reference`."""
+    return Audit(Bundle.open(bundle), _dataset(dataset, every_split=True), _dataset(reference), engine, progress)
+
+
+def evaluate(
+    bundle: Where,
+    train: Where | Dataset,
+    generated: Sequence[Where],
+    test: Where | Dataset,
+    *,
+    pairs: int = 40,
+    seeds: int = 5,
+    engine: str = "auto",
+    progress: Progress = silent,
+) -> Evaluation:
+    """Train a proxy segmenter with and without each of the `generated` output folders, and test it."""
+    if pairs < 1 or seeds < 2:
+        raise WhitecapError("An evaluation needs at least one pair, and two seeds for its intervals.")
+    opened, train, test = Bundle.open(bundle), _dataset(train), _dataset(test, every_split=True)
+    if not opened.manifest.models.checker:
+        raise WhitecapError(f"{bundle} has no checker, whose features an evaluation uses. Export it with one.")
+    refuse_leaks(train, [*map(Path, generated)], test)
+    real, held_out = Pairs.of(train, POOL * pairs, "--train"), Pairs.of(test, MOST_TEST_PAIRS, "--test")
+    added = {str(folder): Pairs.of(Dataset.open(folder), POOL * pairs, str(folder)) for folder in generated}
+    networks = open_networks(opened, engine)
+    build_missing(opened, networks, opened.default_sizes, 1, progress)
+    return run_experiment(networks, real, added, held_out, pairs, seeds, progress)
+
+
+def _dataset(dataset: Where | Dataset, every_split: bool = False) -> Dataset:
+    return dataset if isinstance(dataset, Dataset) else Dataset.open(dataset, every_split=every_split)
 
 
 def _recipe(name: Where, starter: bool, sizes: Sequence[str], **given: Where | bool | None) -> tuple[Recipe, Models]:

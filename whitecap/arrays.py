@@ -53,3 +53,7 @@ def resize_photo(photo: Photo, size: Size) -> Photo:
 def nearest_indices(source: int, target: int) -> NDArray[np.intp]:
     """Along one axis, the source pixel under the centre of each target pixel."""
     return (2 * np.arange(target) + 1) * source // (2 * target)
+
+
+def resize_mask(mask: Mask, size: Size) -> Mask:
+    return mask[nearest_indices(mask.shape[0], size.height)][:, nearest_indices(mask.shape[1], size.width)]

@@ -1,13 +1,16 @@
 """Each command parses its options, makes the Python call of the same name, and shows the result."""
 
+import dataclasses
+import json
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import click
 
 import whitecap
 from whitecap.cli import results
-from whitecap.cli.console import Commands, finish, progress_display, table
+from whitecap.cli.console import Commands, command_line, finish, progress_display, say, table
 
 Command = Callable[..., None]
 engine_option = click.option(
@@ -44,15 +47,15 @@ def main() -> None:
 @click.option("--controlnet", metavar="M", help="The ControlNet.")
 @click.option("--lora", metavar="M", help="A LoRA to merge into the base.")
 @click.option("--filter", metavar="M", help="CLIPSeg, or your own segmenter as an .onnx file.")
-@click.option("--no-filter", is_flag=True, help="Leave the filter out.")
+@click.option("--checker", metavar="M", help="The DINOv2 model that the label check reads pictures with.")
+@click.option("--no-filter", is_flag=True, help="Leave out the filter and the checker, unless you name one.")
 @starter_option
 @click.option("--precision", type=click.Choice(["fp16", "fp32"]), default="fp16")
-def export(filter: str | None, no_filter: bool, **options: Any) -> None:
+def export(filter: str | None, checker: str | None, no_filter: bool, **options: Any) -> None:
     """Turn checkpoints into a bundle. RECIPE is marine, snow, winter, sand, volcanic or a TOML file."""
-    if filter and no_filter:
-        raise click.UsageError("--filter and --no-filter contradict each other.")
+    judges: dict[str, Any] = {"filter": filter or not no_filter, "checker": checker or not no_filter}
     with progress_display() as progress:
-        bundle = whitecap.export(**options, filter=filter or not no_filter, progress=progress)
+        bundle = whitecap.export(**options, **judges, progress=progress)
     results.show_bundle(bundle)
     finish(f"Exported and verified {bundle.folder}", "run", bundle.folder, "DATASET", "-o", "out")
 
@@ -109,6 +112,7 @@ def build(**options: Any) -> None:
 @click.option("--keep-conditions", is_flag=True, help="Also write the images that ControlNet followed.")
 def run(bundle: str, out: str, no_filter: bool, **options: Any) -> None:
     """Make labelled samples from a dataset."""
+    named = options["dataset"] or "DATASET"
     dataset = take_dataset(options)
     with progress_display() as progress:
         samples = whitecap.run(bundle, dataset, out, filter=not no_filter, progress=progress, **options)
@@ -116,7 +120,8 @@ def run(bundle: str, out: str, no_filter: bool, **options: Any) -> None:
             pass
     results.show_run(samples, dataset)
     statuses = samples.summary.statuses
-    finish(f"Made {statuses['kept']} samples in {out}", *(["inspect", out] if statuses["kept"] else []))
+    following = ["evaluate", bundle, "--train", named, "--generated", out, "--test", "REAL"]
+    finish(f"Made {statuses['kept']} samples in {out}, shown in {Path(out, 'report.html')},", *following)
     if statuses["failed"]:
         raise whitecap.WhitecapError(f"{statuses['failed']} samples failed. The first: {samples.summary.first_failure}")
 
@@ -144,3 +149,61 @@ def finetune(**options: Any) -> None:
     models = ["--starter"] * options["starter"] + (["--base", options["base"]] if options["base"] else [])
     following = ["export", options["recipe"], *models, "--controlnet", options["out"], "-o", "bundle"]
     finish(f"Trained {options['out']}, with pictures in its samples folder,", *following)
+
+
+@main.command()
+@click.argument("bundle")
+@dataset_options
+@click.option("--reference", required=True, metavar="REAL", help="Real pairs with right labels, to fit the check on.")
+@engine_option
+@click.option("--json", "as_json", is_flag=True, help="Print a line of JSON for each pair.")
+def check(bundle: str, reference: str, engine: str, as_json: bool, **options: Any) -> None:
+    """Score a labelled dataset as `run` scores its samples."""
+    classes, real = options["classes"], whitecap.Dataset.open(reference)
+    real = real if real.classes_from else whitecap.Dataset.open(reference, classes)
+    dataset, scores = take_dataset(options, every_split=True), []
+    with progress_display() as progress:
+        audit = whitecap.check(bundle, dataset, real, engine=engine, progress=progress)
+        for score in audit:
+            scores.append(score)
+            if as_json:
+                click.echo(json.dumps(dataclasses.asdict(score)))
+    if not as_json:
+        results.show_audit(audit, scores)
+        finish(f"Checked {len(scores)} pairs")
+    if failed := [score.reason for score in scores if score.status == "failed"]:
+        raise whitecap.WhitecapError(f"{len(failed)} pairs could not be checked. The first: {failed[0]}")
+
+
+@main.command()
+@click.argument("bundle")
+@click.option("--train", required=True, metavar="REAL", help="The real training set.")
+@click.option("--generated", required=True, multiple=True, metavar="OUT", help="A run's output. Repeat for several.")
+@click.option("--test", required=True, metavar="REAL", help="Real pairs of other recordings.")
+@click.option("--classes", metavar="FILE|NAME", help="The class table of --train and --test, if they have none.")
+@click.option("--pairs", default=40, help="Real pairs in each training, and as many added ones.")
+@click.option("--seeds", default=5, help="Trainings of each kind.")
+@engine_option
+def evaluate(classes: str | None, **options: Any) -> None:
+    """Measure, with a proxy segmenter, whether generated data helps."""
+    for name in ("train", "test") if classes else ():
+        options[name] = whitecap.Dataset.open(options[name], classes, every_split=name == "test")
+    with progress_display() as progress:
+        evaluation = whitecap.evaluate(**options, progress=progress)
+    results.show_evaluation(evaluation)
+    finish("Evaluated")
+
+
+@main.command()
+@click.option("-o", "--out", default="whitecap-demo", metavar="FOLDER")
+def demo(out: str) -> None:
+    """Try both methods on miniature models, on the CPU, with no download."""
+    with progress_display() as progress:
+        folders = whitecap.demo(out, progress=progress)
+    for recipe, folder in folders.items():
+        say(f"{recipe}: pictures in {folder / 'images'}, side by side in {folder / 'report.html'}")
+    finish("Ran the demo on the cpu engine")
+    say(f"{results.STARTER_NOTICE} With the real models:")
+    for recipe in folders:
+        say(f"  {command_line('export', recipe, '-o', f'{recipe}-bundle')}")
+        say(f"  {command_line('run', f'{recipe}-bundle', 'DATASET', '-o', f'{recipe}-out')}")

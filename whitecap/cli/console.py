@@ -41,7 +41,9 @@ def progress_display() -> Iterator[Progress]:
     from rich import console, progress
 
     columns = (*progress.Progress.get_default_columns()[:3], progress.TimeRemainingColumn(elapsed_when_finished=True))
-    with progress.Progress(*columns, console=console.Console(stderr=True), speed_estimate_period=600) as bars:
+    with progress.Progress(
+        *columns, console=console.Console(stderr=True), speed_estimate_period=600, redirect_stdout=sys.stdout.isatty()
+    ) as bars:
         tasks: dict[str, progress.TaskID] = {}
 
         def show(stage: str, done: float, total: float) -> None:

@@ -11,9 +11,12 @@ if TYPE_CHECKING:
     from whitecap.bundle import Bundle
     from whitecap.datasets.dataset import Dataset
     from whitecap.datasets.inspection import Inspection
+    from whitecap.evaluation.audit import Audit, Score
+    from whitecap.evaluation.experiment import Evaluation
     from whitecap.runtime.run import Run
 
 MOST_FAULTS_SHOWN = 10
+STARTER_NOTICE = "The starter models are for trying the tool, not for making training data."
 
 
 def _megabytes(size: int) -> str:
@@ -26,6 +29,8 @@ def show_bundle(bundle: Bundle) -> None:
 
     rows = [(g.name, g.precision, stored(g.onnx_file, g.weights_file)) for g in bundle.manifest.graphs]
     table(["graph", "precision", "size"], rows)
+    if bundle.manifest.starter:
+        say(STARTER_NOTICE)
     say(f"Sizes: {', '.join(bundle.manifest.recipe.sizes)}")
 
 
@@ -62,8 +67,7 @@ def show_build(built: Build) -> None:
             for name, cost in costs.items()
         ]
         table(["graph", "weights", "scratch", "host memory to build", "seconds"], rows)
-        weights, scratch = (sum(c.weight_bytes for c in costs.values()), max(c.scratch_bytes for c in costs.values()))
-        say(f"All weights plus the shared scratch buffer: {_megabytes(weights + scratch)}")
+        say(f"Weights that are loaded together, plus the shared scratch buffer: {_megabytes(built.peak_bytes)}")
     state = "Verified." if built.verified else "Not verified yet: `run` does that on the device."
     say(f"Engine: {built.engine} on {built.device}. {state}")
 
@@ -79,8 +83,48 @@ def show_run(run: Run, dataset: Dataset) -> None:
         say(f"Left out {dataset.left_out} masks that are not in the train split.")
     if summary.objects:
         say(f"Objects: {', '.join(f'{count} {fate}' for fate, count in summary.objects.items())}.")
+    _show_judges(run.judges)
+    if worst := [
+        f"{style} ({rejected} of {drawn})" for style, rejected, drawn in summary.style_rejections() if rejected
+    ]:
+        say(f"Most rejected styles: {', '.join(worst[:3])}. The report lists all.")
     counts = [f"{summary.statuses[status]} {status}" for status in ("kept", "rejected", "skipped", "failed")]
     if earlier := run.total - summary.statuses.total():
         counts.append(f"{earlier} from before")
     say(f"Samples: {', '.join(counts)}.{'' if run.checked else ' Their labels are unchecked.'}")
+    if run.starter:
+        say(STARTER_NOTICE)
     say(f"Engine: {engine.name} on {engine.device} ({engine.version}).")
+
+
+def _show_judges(judges: dict[str, str]) -> None:
+    for judge, wording in [
+        ("head", "Checked by the fitted head"),
+        ("filter", "Checked by the filter"),
+        ("none", "No judge, so set to ignore"),
+    ]:
+        if names := [name for name in judges if judges[name] == judge]:
+            say(f"{wording}: {', '.join(names)}.")
+
+
+def show_audit(audit: Audit, scores: list[Score]) -> None:
+    if rejected := [(score.source, score.reason) for score in scores if score.status == "rejected"]:
+        table(["rejected", "reason"], rejected)
+    _show_judges(audit.judges)
+    for name in ("agreement", "ignored"):
+        if values := [getattr(score, name) for score in scores if getattr(score, name) is not None]:
+            say(f"Mean {name}: {sum(values) / len(values):.2%}")
+    engine = audit.networks.engine
+    say(f"Rejected: {len(rejected)} of {len(scores)}. Engine: {engine.name} on {engine.device}.")
+
+
+def show_evaluation(evaluation: Evaluation) -> None:
+    arms = evaluation.results
+    metrics = next(iter(arms.values()))
+    table(["", *arms], [(metric, *(f"{arm[metric]:.1f}" for arm in arms.values())) for metric in metrics])
+    say(
+        f"Each training had {evaluation.real_pairs} real pairs and {evaluation.added_pairs} added ones, and was tested "
+        f"on {evaluation.test_pairs}. Intervals are 95%, over {evaluation.seeds} seeds. RMSE is in pixels of 518x392."
+    )
+    say("This is a proxy: a light head on frozen features. The check shares them, which favours checked sets.")
+    say(f"Engine: {evaluation.engine}.")

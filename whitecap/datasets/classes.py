@@ -31,10 +31,15 @@ class LabelClass:
     def phrase(self) -> str:
         return readable(self.name)
 
+    @property
+    def key(self) -> str:
+        """What matches it with a class of another dataset: `Obstacles` is `obstacle`."""
+        return re.sub(r"(?<!s)s$", "", self.phrase)
+
     def completed(self) -> "LabelClass":
         """Blank fields filled in from the list of common names."""
         names = _common_names()
-        common = names.get(self.phrase) or names.get(re.sub(r"s$", "", self.phrase))
+        common = names.get(self.phrase) or names.get(self.key)
         if common is None:
             return self
         noun = self.noun or ("" if self.ade20k else common.noun)

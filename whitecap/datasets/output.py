@@ -4,7 +4,7 @@ import io
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -53,8 +53,8 @@ class OutputFolder:
             raise WhitecapError(f"Another run is writing to {self.path}. Wait, or choose another folder.") from None
         try:
             self._refuse_strangers()
-            run = {"format": FORMAT, **facts, **self._identity}
-            write_whole(self.path / RUN_FILE, json.dumps(run, indent=1).encode())
+            earlier = read_run(self.path) if (self.path / RUN_FILE).exists() else {}
+            self._write_run({"format": FORMAT, **facts, "seconds": earlier.get("seconds", {}), **self._identity})
             write_whole(self.path / "classes.csv", classes_csv(classes).encode())
             self._drop_unfinished()
             yield
@@ -83,6 +83,14 @@ class OutputFolder:
             raise
         return record
 
+    def add_seconds(self, by_stage: Mapping[str, float]) -> None:
+        run = read_run(self.path)
+        run["seconds"] |= {stage: round(run["seconds"].get(stage, 0) + more, 2) for stage, more in by_stage.items()}
+        self._write_run(run)
+
+    def _write_run(self, run: Record) -> None:
+        write_whole(self.path / RUN_FILE, json.dumps(run, indent=1).encode())
+
     def _refuse_strangers(self) -> None:
         if not (self.path / RUN_FILE).exists():
             harmless = {LOCK_FILE, RUN_FILE + PARTIAL, ".DS_Store", "lost+found"}
@@ -90,7 +98,7 @@ class OutputFolder:
                 raise WhitecapError(f"{self.path} holds other files. Choose a new or empty folder for the output.")
             return
         try:
-            stored = json.loads((self.path / RUN_FILE).read_bytes())
+            stored = read_run(self.path)
             later = stored["format"] > FORMAT
             found = {"bundle": stored["bundle"], **stored["settings"]}
         except (ValueError, KeyError, TypeError):
@@ -114,6 +122,11 @@ class OutputFolder:
             for path in (self.path / folder).glob("*"):
                 if (ours := OUR_FILE.fullmatch(path.name)) and (ours[2] or ours[1] not in names):
                     path.unlink()
+
+
+def read_run(folder: Path) -> Record:
+    run: Record = json.loads((folder / RUN_FILE).read_bytes())
+    return run
 
 
 def read_records(folder: Path) -> Iterator[Record]:

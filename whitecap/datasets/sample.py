@@ -4,12 +4,18 @@ import hashlib
 import re
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from whitecap.arrays import Mask, Photo
 
 Status = Literal["kept", "rejected", "failed"]
 Record = dict[str, Any]
+
+
+class TurnedDown(NamedTuple):
+    image: Photo
+    mask: Mask
+    reason: str
 
 
 @dataclass(frozen=True)
@@ -28,6 +34,7 @@ class Sample:
     image: Photo | None = None  # only a kept sample has an image and a mask
     mask: Mask | None = None
     condition: Photo | None = None
+    turned_down: tuple[TurnedDown, ...] = ()  # pictures that the check refused on the way
 
     def record(self) -> Record:
         fields = ("name", "source", "variant", "status", "reason", "seed", "prompt", "plan", "seconds", "scores")

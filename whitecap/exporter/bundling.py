@@ -16,6 +16,7 @@ from whitecap.engines.networks import Networks
 from whitecap.engines.selection import open_engine
 from whitecap.errors import WhitecapError
 from whitecap.exporter.checkpoints import load_diffusion
+from whitecap.exporter.cut_checker import cut_checker
 from whitecap.exporter.cut_clipseg import cut_clipseg
 from whitecap.exporter.cut_diffusion import cut_diffusion
 from whitecap.exporter.eager import Tracer
@@ -24,6 +25,7 @@ from whitecap.exporter.onnx_writer import describe, write_graph
 from whitecap.exporter.own_segmenter import adopt_segmenter
 from whitecap.files import PARTIAL, sha256_of
 from whitecap.progress import Progress, track
+from whitecap.recipes import STARTERS
 from whitecap.recipes.schema import Models, Recipe
 from whitecap.runtime.prompts import check_recipe_prompts
 from whitecap.runtime.tokenizer import FILTER_TOKENIZER, TEXT_TOKENIZER, Tokenizer
@@ -40,6 +42,8 @@ def export_bundle(recipe: Recipe, models: Models, out: Path, precision: Precisio
 
         progress("Comparing segments with checkpoints", 0, 1)
         filter_spec, graphs = _add_filter(models.filter, tracer, folder) if models.filter else (None, [])
+        if models.checker:
+            cut_checker(Checkpoint.named("--checker", models.checker), tracer)
         denoiser = cut_diffusion(diffusion, tracer)
         progress("Comparing segments with checkpoints", 1, 1)
 
@@ -54,6 +58,7 @@ def export_bundle(recipe: Recipe, models: Models, out: Path, precision: Precisio
             whitecap=__version__,
             recipe=recipe,
             models=models,
+            starter=Path(models.base).resolve().is_relative_to(STARTERS.resolve()),
             noise_schedule=diffusion.noise_schedule,
             palette=diffusion.palette,
             filter=filter_spec,

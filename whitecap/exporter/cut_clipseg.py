@@ -11,7 +11,7 @@ from whitecap.arrays import Size
 from whitecap.exporter.cut_diffusion import require_match
 from whitecap.exporter.eager import Tracer
 from whitecap.exporter.hub import Checkpoint
-from whitecap.exporter.layers import attend
+from whitecap.exporter.layers import self_attention
 from whitecap.exporter.segments import Segment, Tensors
 
 PHRASES = ["snow", "a person", "low grass", "rock", "picnic table"]
@@ -80,9 +80,7 @@ class ScoreDecoder(Segment):
 
 
 def _self_attention(layer: Any, tokens: Tensor) -> Tensor:
-    mixed = attend(layer.q_proj(tokens), layer.k_proj(tokens), layer.v_proj(tokens), layer.num_heads)
-    output: Tensor = layer.out_proj(mixed)
-    return output
+    return self_attention(layer, layer.out_proj, layer.num_heads, tokens)
 
 
 @torch.no_grad()

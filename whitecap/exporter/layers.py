@@ -48,6 +48,12 @@ def attend(query: Tensor, key: Tensor, value: Tensor, heads: int) -> Tensor:
     return functional.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
 
 
+def self_attention(layer: Any, output: Any, heads: int, tokens: Tensor) -> Tensor:
+    """For the attention layers of transformers' vision models."""
+    mixed: Tensor = output(attend(layer.q_proj(tokens), layer.k_proj(tokens), layer.v_proj(tokens), heads))
+    return mixed
+
+
 class FusedAttention:
     """A diffusers attention processor, for tokens (the UNet) and for feature maps (the VAE)."""
 
@@ -63,24 +69,18 @@ class FusedAttention:
 class FoldedUpsample(nn.Module):
     """Nearest-neighbour doubling and a 3x3 convolution, in 4/9 of the arithmetic.
 
-    After doubling, the nine taps of an output pixel fall on only 2x2 input pixels. Which taps
-    coincide depends on whether its row and column are even or odd, so there are four 2x2 kernels.
+    After doubling, the nine taps of an output pixel fall on only 2x2 input pixels. Adding up the
+    taps that coincide gives one 4x4 transposed convolution of stride 2.
     """
 
     def __init__(self, conv: nn.Conv2d) -> None:
         super().__init__()
-        taps = torch.tensor([[[1.0, 0, 0], [0, 1, 1]], [[1, 1, 0], [0, 0, 1]]])  # parity, input, tap
-        kernels = torch.einsum("pay,qbx,oiyx->pqoiab", taps, taps, conv.weight).flatten(0, 1)
-        self.kernels = nn.ParameterList(nn.Parameter(kernel.contiguous(), False) for kernel in kernels)
+        taps = torch.tensor([[0.0, 0, 1], [0, 1, 1], [1, 1, 0], [1, 0, 0]])  # those that each new one adds up
+        self.weight = nn.Parameter(torch.einsum("ay,bx,oiyx->ioab", taps, taps, conv.weight).contiguous(), False)
         self.bias = conv.bias
 
     def forward(self, hidden: Tensor, *_: object) -> Tensor:
-        phases = [
-            functional.conv2d(functional.pad(hidden, (1 - x, x, 1 - y, y)), self.kernels[2 * y + x], self.bias)
-            for y in (0, 1)
-            for x in (0, 1)
-        ]
-        return functional.pixel_shuffle(torch.stack(phases, 2).flatten(1, 2), 2)
+        return functional.conv_transpose2d(hidden, self.weight, self.bias, stride=2, padding=1)
 
 
 def use_fast_layers(model: Any) -> None:

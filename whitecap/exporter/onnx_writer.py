@@ -17,9 +17,10 @@ from whitecap.engines.graph import Graph, Precision, TensorSpec
 from whitecap.exporter.eager import DTYPES, Trace, call_segment
 from whitecap.exporter.layers import ATTENTION, OPSET
 from whitecap.exporter.segments import Segment
+from whitecap.runtime.check.features import CLOSE, TOKENS
 
 # All different and above 1, so that a traced tensor's shape tells which of its axes vary.
-PROOF_EXTENTS = {"samples": 2, "branches": 3, "phrases": 5, "height": 128, "width": 192}
+PROOF_EXTENTS = {"samples": 2, "branches": 3, "phrases": 5, "tokens": TOKENS[CLOSE], "height": 128, "width": 192}
 FP16_LIMIT = 65504 / 4  # other inputs than the traced ones need headroom
 
 
@@ -78,7 +79,9 @@ def _save(model: Any, graph: Graph, folder: Path) -> None:
 
 def _spec(array: NDArray[Any], dtype: Any, on_device: bool) -> TensorSpec:
     dims: list[int | str] = list(array.shape)
-    dims[0] = next((row for row in ("samples", "branches", "phrases") if PROOF_EXTENTS[row] == dims[0]), dims[0])
+    dims[0] = next(
+        (row for row in ("samples", "branches", "phrases", "tokens") if PROOF_EXTENTS[row] == dims[0]), dims[0]
+    )
     height, width = PROOF_EXTENTS["height"], PROOF_EXTENTS["width"]
     if array.ndim == 4 and array.shape[2] * width == array.shape[3] * height:
         dims[2:] = f"height/{height // array.shape[2]}", f"width/{width // array.shape[3]}"

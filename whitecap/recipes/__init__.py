@@ -31,7 +31,7 @@ def load_recipe(name: str | Path, over: Recipe | None = None) -> Recipe:
 def for_starter(recipe: Recipe) -> Recipe:
     """`recipe` on the miniature models that ship in the package."""
     changes = _read(STARTERS / f"{recipe.method}.toml", {}, ())
-    folders = {key: str(STARTERS / folder) for key, folder in changes["models"].items()}
+    folders = {key: str(STARTERS / folder) if folder else None for key, folder in changes["models"].items()}
     return revise(recipe, changes | {"models": folders}, "The starter")
 
 

@@ -22,6 +22,7 @@ class Models(Section):
     controlnet: Phrase | None = None
     lora: Phrase | None = None
     filter: Phrase | None = None
+    checker: Phrase | None = None
 
 
 class Sampler(Section):
@@ -101,6 +102,15 @@ class Filter(Section):
     min_obstacle_pixels: int = Field(ge=1)
 
 
+class Check(Section):
+    reference_pairs: int = Field(ge=8, le=200)
+
+
+class GenerateCheck(Check):
+    attempts: int = Field(ge=1, le=100)
+    obstacles: tuple[Phrase, ...]
+
+
 class _Recipe(Section):
     sizes: tuple[SizeText, ...] = Field(min_length=1)
     models: Models
@@ -112,12 +122,14 @@ class GenerateRecipe(_Recipe):
     annealing: Annealing
     condition: Condition
     prompt: Prompt
+    check: GenerateCheck
 
 
 class RepaintRecipe(_Recipe):
     method: Literal["repaint"]
     surface: Surface
     filter: Filter
+    check: Check
     landscape: Landscape | None = None
 
     @property

@@ -15,13 +15,9 @@ from whitecap.runtime.layout import EIGHT_NEIGHBOURS
 
 @dataclass(frozen=True)
 class Verdict:
-    coverage: float  # the share of the region that is the new surface
-    overlap: float  # the share of the pixels seen that agree with the expected label
     fault: str | None
-    confirmed: Region  # where the new surface was seen
-
-    def scores(self) -> dict[str, float]:
-        return {"coverage": round(self.coverage, 4), "overlap": round(self.overlap, 4)}
+    doubtful: Region  # repainted pixels whose label was not confirmed
+    scores: dict[str, float]
 
 
 class Novelty:
@@ -69,4 +65,5 @@ class Judge:
         fault = self._novelty.fault(seen, changed)
         if fault is None and coverage < self._settings.min_coverage:
             fault = f"low coverage: {self._surface} on {coverage:.0%} of the region"
-        return Verdict(coverage, float((seen == self._expected)[compared].mean()), fault, confirmed)
+        overlap = float((seen == self._expected)[compared].mean())
+        return Verdict(fault, region & ~confirmed, {"coverage": round(coverage, 4), "overlap": round(overlap, 4)})

@@ -31,7 +31,7 @@ def paint_condition(
         region, groups = scene == one.id, stand_in_groups(one, settings)
         regions = [region]
         if len(groups) == 2:
-            afloat = _afloat(region, water)
+            afloat = afloat_parts(region, water)
             regions = [afloat, region & ~afloat]
         for options, part in zip(groups, regions, strict=True):
             if part.any():
@@ -47,7 +47,7 @@ def stand_in_groups(one: LabelClass, settings: Condition) -> list[list[str | Non
     return [group for group in (afloat, ashore) if group] or [[None]]
 
 
-def _afloat(region: Region, water: Region) -> Region:
+def afloat_parts(region: Region, water: Region) -> Region:
     afloat, width = np.zeros_like(region), region.shape[1]
     parts, _ = ndimage.label(region, EIGHT_NEIGHBOURS)
     for number, box in enumerate(ndimage.find_objects(parts), 1):

@@ -7,7 +7,7 @@ from typing import Protocol
 import numpy as np
 from scipy.special import expit
 
-from whitecap.arrays import Floats, Mask, Photo, Region, Size, nearest_indices
+from whitecap.arrays import Floats, Mask, Photo, Region, Size, resize_mask
 from whitecap.bundle import Bundle
 from whitecap.datasets.classes import ClassTable, LabelClass, readable
 from whitecap.engines.networks import Networks
@@ -74,8 +74,7 @@ class ClipSeg:
             self._networks("filter_decoder", meanings=self._meanings[at : at + PHRASES_AT_ONCE], **features)["logits"]
             for at in range(0, len(self._meanings), PHRASES_AT_ONCE)
         ]
-        scores: Floats = expit(np.concatenate(logits))
-        return scores
+        return finite(expit(np.concatenate(logits)), "filter's output")
 
 
 class OwnSegmenter:
@@ -85,8 +84,7 @@ class OwnSegmenter:
         self.tile, self._networks = tile, networks
 
     def scores(self, tile: Photo) -> Floats:
-        scores: Floats = self._networks("filter", image=_as_input(tile))["scores"][0]
-        return scores
+        return finite(self._networks("filter", image=_as_input(tile))["scores"][0], "filter's output")
 
 
 class Filter:
@@ -112,11 +110,11 @@ class Filter:
         scaled, weight = canvas.photo(photo), feather(size.height, size.width)
         seen, best = np.full(scaled.shape[:2], UNSEEN, np.uint8), np.zeros(scaled.shape[:2], np.float32)
         for tile in canvas.tiles(canvas.cells(region)):
-            scores = finite(self.segmenter.scores(scaled[tile]), "filter's output")
-            words = _stretched(best_words(scores, self.vocabulary.obstacle_indices), size)
+            scores = self.segmenter.scores(scaled[tile])
+            words = resize_mask(best_words(scores, self.vocabulary.obstacle_indices), size)
             seen[tile] = np.where(weight > best[tile], words, seen[tile])
             best[tile] = np.maximum(best[tile], weight)
-        return _stretched(canvas.cropped(seen), canvas.original)
+        return resize_mask(canvas.cropped(seen), canvas.original)
 
 
 def best_words(scores: Floats, obstacles: list[int]) -> Mask:
@@ -129,7 +127,3 @@ def best_words(scores: Floats, obstacles: list[int]) -> Mask:
 
 def _as_input(tile: Photo) -> Floats:
     return tile.transpose(2, 0, 1)[None] / np.float32(255)
-
-
-def _stretched(words: Mask, size: Size) -> Mask:
-    return words[nearest_indices(words.shape[0], size.height)][:, nearest_indices(words.shape[1], size.width)]

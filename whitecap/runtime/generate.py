@@ -1,19 +1,21 @@
 """The method `generate`: a new photo for an existing mask."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from whitecap.arrays import CELL, Floats, Photo, Size
 from whitecap.bundle import Bundle
-from whitecap.datasets.classes import ClassTable
-from whitecap.datasets.sample import Sample
+from whitecap.datasets.dataset import Dataset
+from whitecap.datasets.sample import Record, Sample, TurnedDown
 from whitecap.datasets.sources import Source
 from whitecap.engines.networks import Networks
+from whitecap.progress import Progress
 from whitecap.recipes.schema import GenerateRecipe
 from whitecap.runtime import aas
 from whitecap.runtime.autoencoder import NotFiniteError, decode, to_photo
+from whitecap.runtime.check.checker import Checker
 from whitecap.runtime.condition import paint_condition
 from whitecap.runtime.denoiser import Denoiser
 from whitecap.runtime.layout import DRAWN_ROLES, Layout, lay_out, nearest_in_aspect
@@ -22,6 +24,7 @@ from whitecap.runtime.noise import Draw, generator, normal
 from whitecap.runtime.palette import colour_for
 from whitecap.runtime.prompts import check_longest_prompt, check_recipe_prompts, prompt_for
 from whitecap.runtime.schedulers import Solver, schedule
+from whitecap.runtime.settings import Settings
 from whitecap.runtime.tokenizer import TEXT_TOKENIZER, Tokenizer
 
 
@@ -37,13 +40,19 @@ class Brief:
 
 
 class Generator:
-    def __init__(self, bundle: Bundle, recipe: GenerateRecipe, classes: ClassTable, sizes: list[Size]) -> None:
-        self.classes = classes
+    def __init__(
+        self, bundle: Bundle, recipe: GenerateRecipe, dataset: Dataset, sizes: list[Size], settings: Settings
+    ) -> None:
+        self.classes = dataset.ready_classes()
         self._manifest, self._recipe, self._sizes = bundle.manifest, recipe, sizes
         self._tokenizer = Tokenizer(bundle.folder / TEXT_TOKENIZER)
         self._steps = schedule(bundle.manifest.noise_schedule, recipe.sampler.solver, recipe.sampler.steps)
         self._admitted: set[frozenset[int]] = set()
         check_recipe_prompts(recipe, self._tokenizer)
+        self._checker = (
+            Checker(bundle, self.classes, dataset, recipe.check, recipe.check.obstacles) if settings.filter else None
+        )
+        self.judges = self._checker.judges() if self._checker else {}
 
     def size_for(self, source: Size) -> Size:
         return nearest_in_aspect(source, self._sizes)
@@ -57,12 +66,24 @@ class Generator:
             check_longest_prompt(drawn, self._recipe, self._tokenizer)
             self._admitted.add(class_ids)
 
-    def start(self, networks: Networks) -> list[str]:
+    def start(self, networks: Networks, progress: Progress) -> list[str]:
         self._networks = networks
+        if self._checker:
+            self._checker.start(networks, progress)
         self._negative = self._embed(self._recipe.prompt.negative)
         return ["condition_encoder", *self._manifest.denoiser, "vae_decoder"]
 
     def make(self, tasks: Sequence[Task], advance: Advance) -> list[Sample]:
+        """A sample that the check rejects is drawn again with a new seed, up to the recipe's limit."""
+        samples = self._attempt(tasks, advance)
+        for attempt in range(1, self._recipe.check.attempts):
+            rows = [row for row, sample in enumerate(samples) if sample.status == "rejected" and sample.turned_down]
+            again = self._attempt([replace(tasks[row], attempt=attempt) for row in rows], lambda _: None)
+            for row, sample in zip(rows, again, strict=True):
+                samples[row] = _after(samples[row], sample)
+        return samples
+
+    def _attempt(self, tasks: Sequence[Task], advance: Advance) -> list[Sample]:
         briefs = [self._brief(task) for task in tasks]
         drawable = [brief for brief in briefs if brief]
         states = self._denoise(drawable, advance) if drawable else []
@@ -108,20 +129,29 @@ class Generator:
         return states
 
     def _finish(self, brief: Brief, states: list[aas.State], row: int) -> Sample:
+        layout = brief.layout
+        details: Record = {"styles": brief.styles, "objects": layout.objects}
+        details |= {"s": [_rounded(one.s, row) for one in states], "cod": [_rounded(one.cod, row) for one in states]}
+        sample = brief.task.sample(prompt=brief.prompt, details=details, condition=brief.condition)
         try:
-            generated = to_photo(decode(self._networks, states[-1].z[row]))
+            image = layout.compose(to_photo(decode(self._networks, states[-1].z[row])))
+            checked = self._checker(image, layout.label, layout.drawn) if self._checker else None
         except NotFiniteError as error:
-            return brief.task.sample(status="failed", reason=str(error), prompt=brief.prompt)
-        details = {
-            "styles": brief.styles,
-            "objects": brief.layout.objects,
-            "s": [_rounded(state.s, row) for state in states],
-            "cod": [_rounded(state.cod, row) for state in states],
-        }
-        image, label = brief.layout.compose(generated), brief.layout.label
-        return brief.task.sample(
-            prompt=brief.prompt, details=details, image=image, mask=label, condition=brief.condition
-        )
+            return replace(sample, status="failed", reason=str(error))
+        if checked is None:
+            return replace(sample, image=image, mask=layout.label)
+        sample = replace(sample, scores=checked.scores())
+        if checked.fault:
+            turned_down = TurnedDown(image, layout.label, checked.fault)
+            return replace(sample, status="rejected", reason=checked.fault, turned_down=(turned_down,))
+        return replace(sample, image=image, mask=checked.applied_to(layout.label, self.classes.ignore_id))
+
+
+def _after(rejected: Sample, sample: Sample) -> Sample:
+    """`sample`, with the history of the attempts before it."""
+    last = {key: value for key, value in rejected.record().items() if key in ("seed", "prompt", "styles", "reason")}
+    details = sample.details | {"earlier": [*rejected.details.get("earlier", []), last]}
+    return replace(sample, details=details, turned_down=rejected.turned_down + sample.turned_down)
 
 
 def _rounded(values: Floats | None, row: int) -> float | None:

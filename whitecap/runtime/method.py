@@ -9,6 +9,7 @@ from whitecap.datasets.classes import ClassTable
 from whitecap.datasets.sample import Sample, sample_name
 from whitecap.datasets.sources import Source
 from whitecap.engines.networks import Networks
+from whitecap.progress import Progress
 from whitecap.runtime.noise import sample_seed
 
 Advance = Callable[[float], None]  # the share of the present batch that is done
@@ -43,6 +44,7 @@ class Task:
 
 class Method(Protocol):
     classes: ClassTable  # the output's
+    judges: dict[str, str]  # for each class whose pixels are new: "head", "filter" or "none"
 
     def size_for(self, source: Size) -> Size:
         """The size at which the networks work on such a source."""
@@ -50,7 +52,7 @@ class Method(Protocol):
     def admit(self, source: Source, class_ids: frozenset[int]) -> None:
         """Raises if the settings cannot serve this source. It needs no engine."""
 
-    def start(self, networks: Networks) -> list[str]:
+    def start(self, networks: Networks, progress: Progress) -> list[str]:
         """Does the work that all samples share. Returns the graphs that `make` will need."""
 
     def make(self, tasks: Sequence[Task], advance: Advance) -> list[Sample]:

@@ -1,6 +1,6 @@
 """The method `repaint`: a new surface on the ground of an existing photo."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -8,39 +8,37 @@ import numpy as np
 from whitecap.arrays import Floats, Mask, Photo, Region, Size
 from whitecap.bundle import Bundle
 from whitecap.datasets.classes import ClassTable, readable
-from whitecap.datasets.sample import Record, Sample
+from whitecap.datasets.dataset import Dataset
+from whitecap.datasets.sample import Record, Sample, TurnedDown
 from whitecap.datasets.sources import Source
 from whitecap.engines.networks import Networks
 from whitecap.errors import WhitecapError
+from whitecap.progress import Progress
 from whitecap.recipes.schema import Landscape, RepaintRecipe, Surface
 from whitecap.runtime.autoencoder import NotFiniteError
-from whitecap.runtime.choice import Judge, Verdict
-from whitecap.runtime.filters import Filter
+from whitecap.runtime.choice import Verdict
 from whitecap.runtime.inpaint import Inpainting
+from whitecap.runtime.jury import Jury
 from whitecap.runtime.method import Advance, Task, part_of
 from whitecap.runtime.noise import Draw, generator, normal
 from whitecap.runtime.paste import Stencil
 from whitecap.runtime.prompts import check_recipe_prompts
+from whitecap.runtime.settings import Settings
 from whitecap.runtime.tiles import Canvas
 from whitecap.runtime.tokenizer import TEXT_TOKENIZER, Tokenizer
 
-FILTER_PATCHES = 22  # across one of CLIPSeg's tiles; it cannot place an edge more finely than one
-Review = Callable[[Photo, Region], Verdict | None]  # a picture, and the pixels that were repainted
+MOST_TURNED_DOWN = 2  # candidates of one sample that the report shows
 
 
 @dataclass
 class Candidate:
     index: int
     image: Photo
-    verdict: Verdict | None  # None without a filter
-
-    @property
-    def fault(self) -> str | None:
-        return self.verdict.fault if self.verdict else None
+    verdict: Verdict
 
     def record(self, winner: "Candidate | None") -> Record:
-        reason = None if self is winner else self.fault or "lower overlap"
-        return {"index": self.index, **(self.verdict.scores() if self.verdict else {}), "reason": reason}
+        reason = None if self is winner else self.verdict.fault or "lower overlap"
+        return {"index": self.index, **self.verdict.scores, "reason": reason}
 
 
 def choose_ground(mask: Mask, table: ClassTable, surface: Surface, rng: np.random.Generator) -> list[str]:
@@ -62,25 +60,18 @@ def choose_ground(mask: Mask, table: ClassTable, surface: Surface, rng: np.rando
 
 class Repainter:
     def __init__(
-        self,
-        bundle: Bundle,
-        recipe: RepaintRecipe,
-        classes: ClassTable,
-        sizes: list[Size],
-        batch_size: int,
-        filtered: bool,
+        self, bundle: Bundle, recipe: RepaintRecipe, dataset: Dataset, sizes: list[Size], settings: Settings
     ) -> None:
-        name = recipe.surface.name
+        if all(source.photo is None for source in dataset.sources):
+            raise WhitecapError("Repainting needs photos, and only masks were found. Name the photos with --images.")
+        name, classes = recipe.surface.name, dataset.ready_classes()
         self.classes = classes if classes.named(name) else classes.plus(name, "ground")
         self._surface = self.classes.named(name) or self.classes.classes[-1]
-        self._manifest, self._recipe, self._sizes, self._batch_size = (bundle.manifest, recipe, sizes, batch_size)
-        self._tokenizer = Tokenizer(bundle.folder / TEXT_TOKENIZER)
+        self._manifest, self._recipe, self._sizes = bundle.manifest, recipe, sizes
+        self._batch_size, self._tokenizer = settings.batch_size, Tokenizer(bundle.folder / TEXT_TOKENIZER)
         check_recipe_prompts(recipe, self._tokenizer)
-        self._filter = Filter(bundle, self.classes, recipe.filter.obstacles) if filtered else None
-        if self._filter and self._surface.phrase not in self._filter.vocabulary.words:
-            raise WhitecapError(
-                f"The filter cannot confirm '{name}': its classes are {', '.join(self._filter.vocabulary.words)}."
-            )
+        self._jury = Jury(bundle, recipe, dataset, self.classes, self._surface, settings.filter)
+        self.judges = self._jury.judges
 
     def size_for(self, source: Size) -> Size:
         """The fewest tiles, then the least enlargement, then the smallest tile."""
@@ -95,7 +86,7 @@ class Repainter:
     def admit(self, source: Source, class_ids: frozenset[int]) -> None:
         """Any labels will do."""
 
-    def start(self, networks: Networks) -> list[str]:
+    def start(self, networks: Networks, progress: Progress) -> list[str]:
         def embed(section: Surface | Landscape) -> Floats:
             ids = map(self._tokenizer, (section.negative, section.prompt))
             return np.concatenate([networks("text_encoder", token_ids=one)["text_embedding"] for one in ids])
@@ -105,8 +96,8 @@ class Repainter:
         if self._recipe.landscape:
             self._landscape_text = embed(self._recipe.landscape)
         networks.release("text_encoder")  # before the UNet is loaded
-        filter_graphs = self._filter.start(networks) if self._filter else ()
-        return ["vae_encoder", *self._manifest.denoiser, "vae_decoder", *filter_graphs]
+        self._jury.start(networks, progress)
+        return ["vae_encoder", *self._manifest.denoiser, "vae_decoder"]
 
     def make(self, tasks: Sequence[Task], advance: Advance) -> list[Sample]:
         samples = []
@@ -127,34 +118,35 @@ class Repainter:
         stencil = Stencil(np.isin(task.mask, [one.id for one in self.classes if one.phrase in ground]), surface.blend)
         candidates, winner = self._contest(task, task.photo, stencil, advance)
         details = {"ground": ground, "candidates": [candidate.record(winner) for candidate in candidates]}
-        sample = task.sample(prompt=surface.prompt, details=details)
+        label = np.where(stencil.region, np.uint8(self._surface.id), task.mask)
+        lost = [TurnedDown(one.image, label, one.verdict.fault) for one in candidates if one.verdict.fault]
+        sample = task.sample(prompt=surface.prompt, details=details, turned_down=tuple(lost[:MOST_TURNED_DOWN]))
         if winner is None:
-            faults = sorted({str(candidate.fault).partition(":")[0] for candidate in candidates})
-            reason = f"all {len(candidates)} candidates lost: {', '.join(faults)}"
-            return replace(sample, status="rejected", reason=reason)
-        label = np.where(stencil.region, np.uint8(self.classes.ignore_id), task.mask)
-        label[stencil.core & winner.verdict.confirmed if winner.verdict else stencil.core] = self._surface.id
-        return replace(sample, image=winner.image, mask=label, scores=winner.verdict.scores() if winner.verdict else {})
+            faults = ", ".join(sorted({one.reason.partition(":")[0] for one in lost}))
+            return replace(sample, status="rejected", reason=f"all {len(candidates)} candidates lost: {faults}")
+        label = np.where(stencil.band | winner.verdict.doubtful, np.uint8(self.classes.ignore_id), label)
+        return replace(sample, image=winner.image, mask=label, scores=winner.verdict.scores)
 
     def _contest(
         self, task: Task, photo: Photo, stencil: Stencil, advance: Advance
     ) -> tuple[list[Candidate], Candidate | None]:
-        surface = self._recipe.surface
-        inpainting = self._inpainting(photo, stencil.region)
+        surface, inpainting = self._recipe.surface, self._inpainting(photo, stencil.region)
         vegetation = self.classes.where(task.mask, "vegetation") & (self._recipe.landscape is not None)
-        review = self._reviewer(task.mask, photo, stencil.region, vegetation, inpainting.canvas.scale)
-        at_once = surface.candidates if self._filter else 1  # without a judge, the first would win
+        trial = self._jury.trial(task.mask, photo, stencil.region, vegetation, inpainting.canvas.scale)
+        at_once = surface.candidates if self.judges else 1  # without a judge, the first would win
         candidates: list[Candidate] = []
         for first in range(0, surface.max_candidates, at_once):
             indices = range(first, min(first + at_once, surface.max_candidates))
             for index, latent in zip(indices, self._latents(task, inpainting, indices, advance), strict=True):
                 image = stencil.paste(photo, inpainting.photo(latent))
-                candidates.append(Candidate(index, image, review(image, stencil.region)))
-            for best in ranked(candidates):
+                candidates.append(Candidate(index, image, trial.filtered(image, stencil.region)))
+            sound = [candidate for candidate in candidates if candidate.verdict.fault is None]
+            for best in sorted(sound, key=lambda candidate: -candidate.verdict.scores.get("overlap", 0)):
                 if vegetation.any():
                     best.image = self._landscape(task, best, vegetation)
-                    best.verdict = review(best.image, stencil.region | vegetation)
-                if best.fault is None:
+                    best.verdict = trial.filtered(best.image, stencil.region | vegetation)
+                best.verdict = trial.checked(best.image, best.verdict)
+                if best.verdict.fault is None:
                     return candidates, best
         return candidates, None
 
@@ -176,19 +168,3 @@ class Repainter:
             noise[None], self._landscape_text, self._recipe.sampler, strength, lambda _: None
         )
         return Stencil(vegetation, self._recipe.surface.blend).paste(candidate.image, inpainting.photo(latent))
-
-    def _reviewer(self, mask: Mask, photo: Photo, region: Region, vegetation: Region, scale: float) -> Review:
-        if (filter := self._filter) is None:
-            return lambda image, changed: None
-        watched = region | vegetation  # the same tiles for the source and every candidate
-        expected = filter.vocabulary.translate(np.where(region, np.uint8(self._surface.id), mask), self.classes)
-        reach = round(filter.segmenter.tile.width / FILTER_PATCHES / scale)
-        source_seen = filter.see(photo, watched, scale)
-        judge = Judge(filter.vocabulary, self._recipe.filter, self._surface.phrase, expected, source_seen, reach)
-        return lambda image, changed: judge(filter.see(image, watched, scale), region, changed)
-
-
-def ranked(candidates: Sequence[Candidate]) -> list[Candidate]:
-    """Those without a fault, best first."""
-    sound = [candidate for candidate in candidates if candidate.fault is None]
-    return sorted(sound, key=lambda candidate: -candidate.verdict.overlap if candidate.verdict else 0)

@@ -10,11 +10,16 @@ from whitecap.datasets.sample import Record
 class Summary:
     statuses: Counter[str] = field(default_factory=Counter)  # kept, rejected, skipped, failed
     objects: Counter[str] = field(default_factory=Counter)  # drawn, pasted, ignored
+    _styles_drawn: Counter[str] = field(default_factory=Counter)
+    _styles_rejected: Counter[str] = field(default_factory=Counter)
     first_failure: str | None = None
     _sums: defaultdict[str, list[float]] = field(default_factory=lambda: defaultdict(lambda: [0.0, 0.0]))
 
     def add(self, record: Record) -> None:
         self.statuses["skipped" if record.get("skipped") else record["status"]] += 1
+        for attempt in [*record.get("earlier", []), *[record] * (record["status"] != "failed")]:
+            self._styles_drawn.update(attempt.get("styles", []))
+            self._styles_rejected.update(attempt.get("styles", []) if attempt["reason"] else [])
         if record["status"] == "failed":
             self.first_failure = self.first_failure or record["reason"]
         elif record["status"] == "kept":
@@ -27,3 +32,8 @@ class Summary:
         """Each class's share of pixels in the kept samples' sources, and in those samples."""
         kept = self.statuses["kept"]
         return {name: (before / kept, after / kept) for name, (before, after) in self._sums.items()}
+
+    def style_rejections(self) -> list[tuple[str, int, int]]:
+        """Each style phrase, how often it was rejected, and how often drawn. The worst come first."""
+        rows = [(style, self._styles_rejected[style], drawn) for style, drawn in self._styles_drawn.items()]
+        return sorted(rows, key=lambda row: (-row[1] / (row[2] + 2), row[0]))  # + 2: one of one says little

@@ -1,0 +1,55 @@
+"""What the benchmarks share: data, full-size bundles, timing and tables."""
+
+import os
+import platform
+import re
+import time
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import whitecap
+from tests import checkpoints
+from training.seascapes import is_held_out
+
+DATA = Path("../shared/data")
+WORK = Path("work")
+
+
+def lars() -> whitecap.Dataset:
+    return whitecap.Dataset.open(DATA / "lars/val")
+
+
+def held_out_mastr() -> tuple[whitecap.Dataset, whitecap.Dataset]:
+    """The recordings that the starter was trained on, and the others."""
+    dataset = whitecap.Dataset.open(DATA / "mastr1325-256", every_split=True)
+    trained, held_out = ([s for s in dataset.sources if is_held_out(s.mask.stem) == held] for held in (False, True))
+    return whitecap.Dataset(trained, dataset.classes), whitecap.Dataset(held_out, dataset.classes)
+
+
+def timed(work: Callable[[], Any]) -> tuple[float, Any]:
+    start = time.perf_counter()
+    result = work()
+    return time.perf_counter() - start, result
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    for line in (headings, ["---"] * len(headings), *rows):
+        print(f"| {' | '.join(map(str, line))} |")
+    name = re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text())
+    print(f"\nCPU: {name[1] if name else platform.machine()}, {os.cpu_count()} cores", flush=True)
+
+
+def bundle(name: str, recipe: str, **options: Any) -> Path:
+    """Exported on first use, and kept under work/."""
+    if not (WORK / name).exists():
+        whitecap.export(recipe, WORK / name, **options)
+    return WORK / name
+
+
+def full_size(recipe: str) -> tuple[Path, Path]:
+    """Checkpoints of the published sizes with random weights, and their bundle."""
+    models = {"marine": checkpoints.full_marine, "snow": checkpoints.full_snow}[recipe](WORK / "full" / recipe)
+    parts = {"base": models / "base", "filter": checkpoints.full_clipseg(WORK / "full/snow") / "filter"}
+    parts |= {"controlnet": models / "controlnet"} if recipe == "marine" else {}
+    return models, bundle(f"full/{recipe}-bundle", recipe, **parts)

@@ -1,0 +1,120 @@
+"""The label check on real photos: false alarms with right labels, and recall of planted faults.
+
+python -m benchmarks.label_check BUNDLE [SEED]
+"""
+
+import sys
+from collections import defaultdict
+from collections.abc import Iterator
+
+import numpy as np
+from PIL import Image
+from scipy import ndimage
+
+import whitecap
+from benchmarks.common import held_out_mastr, lars, print_table
+from whitecap.arrays import Mask, Photo, Size, resize_mask
+from whitecap.bundle import Bundle
+from whitecap.datasets.classes import ClassTable
+from whitecap.datasets.sources import read_mask, read_photo
+from whitecap.progress import silent
+from whitecap.runtime.building import open_networks
+from whitecap.runtime.check.checker import Checker
+from whitecap.runtime.check.reference import folds_of, spread
+from whitecap.runtime.condition import afloat_parts
+from whitecap.runtime.layout import grown
+
+OBSTACLE, WATER, SKY = 0, 1, 2
+WIDTHS = (8, 16, 32, 64)  # an object is one over this of the image's width
+Pair = tuple[Photo, Mask]
+
+
+def cut_outs(sources: list[whitecap.Source], table: ClassTable) -> list[Image.Image]:
+    """Real obstacles that lie mostly against water, with their label as the alpha channel."""
+    found = []
+    for source in sources:
+        mask, photo = read_mask(source, table), read_photo(source)
+        parts, _ = ndimage.label(mask == OBSTACLE)
+        for number, (rows, columns) in enumerate(ndimage.find_objects(parts), 1):
+            own = parts[rows, columns] == number
+            whole = columns.start > 0 and columns.stop < mask.shape[1] and rows.stop < mask.shape[0]
+            if whole and own.shape[1] >= 24 and 0.3 < own.shape[0] / own.shape[1] < 2 and own.mean() > 0.45:
+                found.append(Image.fromarray(np.dstack([photo[rows, columns], own * np.uint8(255)])))
+    return found
+
+
+def planted(pair: Pair, cut_out: Image.Image, width: int, rng: np.random.Generator) -> Pair | None:
+    """The photo with the object on open water, and the label with it. None where there is no room."""
+    photo, mask = pair
+    side = round(mask.shape[1] / width)
+    thing = cut_out.resize((side, max(round(side * cut_out.height / cut_out.width), 1)), Image.Resampling.LANCZOS)
+    gap = mask.shape[1] // 50
+    room = ndimage.minimum_filter(mask == WATER, (thing.height + 2 * gap, side + 2 * gap), mode="constant")
+    if not room.any():
+        return None
+    y, x = (rng.choice(np.argwhere(room)) - (thing.height // 2, side // 2)).tolist()
+    picture, label = Image.fromarray(photo), mask.copy()
+    picture.paste(thing, (x, y), thing)
+    label[y : y + thing.height, x : x + side][np.asarray(thing)[..., 3] > 127] = OBSTACLE
+    return np.asarray(picture), label
+
+
+def cases(pair: Pair, other: Mask, things: list[Image.Image], rng: np.random.Generator) -> Iterator[tuple[str, Pair]]:
+    photo, mask = pair
+    yield "mask of another scene", (photo, resize_mask(other, Size.of(mask)))
+    parts, _ = ndimage.label(afloat_parts(mask == OBSTACLE, mask != OBSTACLE), np.ones((3, 3)))
+    for number, box in enumerate(ndimage.find_objects(parts), 1):  # no pasting, so no edge to give it away
+        own, around = parts == number, grown(box, mask.shape[1] // 100)
+        surround = mask[around][~own[around]]
+        if box[1].stop - box[1].start >= mask.shape[1] / 32 and np.isin(surround, (WATER, 255)).mean() > 0.9:
+            unlabelled = np.where(ndimage.binary_dilation(own, iterations=3) & (mask != SKY), np.uint8(WATER), mask)
+            yield "real obstacle labelled as water, from 1/32", (photo, unlabelled)
+    for width in WIDTHS:
+        if both := planted(pair, things[rng.integers(len(things))], width, rng):
+            yield f"obstacle pasted on the water, 1/{width}", (both[0], mask)
+            yield f"obstacle labelled on bare water, 1/{width}", (photo, both[1])
+
+
+def splits() -> Iterator[tuple[str, whitecap.Dataset, list[whitecap.Source]]]:
+    """A name, the reference, and test pairs of other sequences."""
+    everything = lars()
+    folds = folds_of([source.name for source in everything.sources], 5)
+    for fold in range(5):
+        rest, test = (
+            [s for s, f in zip(everything.sources, folds, strict=True) if (f == fold) == held] for held in (False, True)
+        )
+        yield "LaRS", whitecap.Dataset(rest, everything.classes), test
+    trained, held_out = held_out_mastr()
+    yield "MaSTr1325", trained, spread(held_out.sources, 60)
+
+
+def main(folder: str, seed: int = 0) -> None:
+    bundle = Bundle.open(folder)
+    networks, outcomes = open_networks(bundle, "auto"), defaultdict(lambda: defaultdict(list))
+    for name, reference, test in splits():
+        table, rng = reference.ready_classes(), np.random.default_rng(seed)
+        checker = Checker(bundle, table, reference, bundle.manifest.recipe.check, None)
+        checker.start(networks, silent)
+        things = cut_outs([source for source in lars().sources if source not in reference.sources], lars().classes)
+        for source in test:
+            pair = read_photo(source), read_mask(source, table)
+            everywhere = np.ones(pair[1].shape, bool)
+            right = checker(*pair, everywhere)
+            outcomes["right labels: pairs rejected"][name].append(right.fault is not None)
+            outcomes["right labels: pixels ignored"][name].append(right.doubtful.mean())
+            other = read_mask(reference.sources[rng.integers(len(reference.sources))], table)
+            for case, faulty in cases(pair, other, things, rng) if right.fault is None else ():
+                checked = checker(*faulty, everywhere)
+                outcomes[case][name].append(checked.fault is not None)
+                if "labelled" in case:
+                    phantom = checked.applied_to(faulty[1], table.ignore_id)[faulty[1] != pair[1]]
+                    kept = checked.fault is None and (phantom == OBSTACLE).mean() > 0.5
+                    outcomes[f"{case}: keeps its label"][name].append(kept)
+    rows = [
+        [case, *(f"{np.mean(v):.1%} of {len(v)}" for v in by_set.values())] for case, by_set in sorted(outcomes.items())
+    ]
+    print_table(["case", "LaRS", "MaSTr1325"], rows)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], *map(int, sys.argv[2:]))

@@ -1,0 +1,67 @@
+"""The snow starter: does it paint snow, and does its filter catch objects that are planted in that snow?
+
+python -m benchmarks.starter_snow
+"""
+
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+
+import whitecap
+from benchmarks.common import WORK, bundle, print_table
+from training import landscapes
+from whitecap.arrays import Photo
+from whitecap.recipes import STARTERS
+from whitecap.runtime.paste import Stencil
+
+SCENES = 100
+
+
+def rates(folder: Path, scenes: int) -> dict[str, list[bool]]:
+    """One candidate for each scene, with and without a figure or a rock planted in the starter's own snow."""
+    (recipe := WORK / "one-candidate.toml").parent.mkdir(exist_ok=True)
+    recipe.write_text("surface.candidates = 1\nsurface.max_candidates = 1")
+    drawn = {str(index): landscapes.draw(np.random.default_rng([5, index])) for index in range(scenes)}
+    sources = [whitecap.Source(name, scene.mask, scene.photo) for name, scene in drawn.items()]
+    dataset = whitecap.Dataset(sources, whitecap.read_classes(STARTERS / "scenes/snow/classes.csv"))
+    paste, rng, painted = Stencil.paste, np.random.default_rng(0), {}
+
+    def run(change: object) -> list[whitecap.Sample]:
+        with mock.patch.object(Stencil, "paste", lambda *args: change(args[0], paste(*args))):
+            return [sample for sample in whitecap.run(folder, dataset, recipe=recipe) if "candidates" in sample.details]
+
+    def note(stencil: Stencil, image: Photo) -> Photo:
+        painted[len(painted)] = image[stencil.core]
+        return image
+
+    def plant(stencil: Stencil, image: Photo) -> Photo:
+        inside = Stencil(stencil.region, 6).core
+        scene = landscapes.Landscape(image, np.zeros(image.shape[:2], np.uint8))
+        return scene.with_object(inside if inside.any() else stencil.region, rng).photo
+
+    samples = run(note)
+    # The truth does not come from the filter: rendered snow is bright in every channel, and nothing else is.
+    dark = [int((pixels.min(1) < 150).sum()) for pixels in painted.values()]
+    planted = run(plant)
+    clean = [count < 16 for count in dark]
+    return {
+        "regions that are at least 90% bright": [n < 0.1 * len(p) for n, p in zip(dark, painted.values(), strict=True)],
+        "candidates with something dark in the snow, unasked": [not one for one in clean],
+        "of those, discarded": [s.status == "rejected" for s, ok in zip(samples, clean, strict=True) if not ok],
+        "clean candidates wrongly discarded": [
+            s.status == "rejected" for s, ok in zip(samples, clean, strict=True) if ok
+        ],
+        "planted objects caught": [
+            "new obstacle" in (s.reason or "") for s, ok in zip(planted, clean, strict=True) if ok
+        ],
+    }
+
+
+def main() -> None:
+    outcomes = rates(bundle("starter-snow", "snow", starter=True, checker=False), SCENES)
+    print_table(["", "count"], [(name, f"{sum(values)} of {len(values)}") for name, values in outcomes.items()])
+
+
+if __name__ == "__main__":
+    main()

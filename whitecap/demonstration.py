@@ -1,0 +1,28 @@
+"""`demo`: both methods on the starter models and a few drawn scenes, with no download."""
+
+from pathlib import Path
+
+from whitecap import api
+from whitecap.bundle import MANIFEST
+from whitecap.progress import Progress, silent
+from whitecap.recipes import STARTERS
+
+VARIANTS = {"marine": 4, "snow": 2}
+
+
+def demo(out: str | Path = "whitecap-demo", *, progress: Progress = silent) -> dict[str, Path]:
+    """Returns each recipe's output folder."""
+    folders = {}
+    for recipe, count in VARIANTS.items():
+
+        def show(stage: str, done: float, total: float, recipe: str = recipe) -> None:
+            progress(f"{recipe}: {stage}", done, total)
+
+        bundle, folders[recipe] = Path(out, f"{recipe}-bundle"), Path(out, recipe)
+        if not (bundle / MANIFEST).exists():
+            api.export(recipe, bundle, starter=True, checker=False, progress=show)
+        # The marine scenes are masks alone, so there are no photos to fit a check on.
+        options = {"count": count, "filter": recipe == "snow", "engine": "cpu"}
+        for _ in api.run(bundle, STARTERS / "scenes" / recipe, folders[recipe], progress=show, **options):
+            pass
+    return folders

@@ -1,0 +1,1 @@
+"""Measures datasets: `check` scores their labels, and `evaluate` their worth for training."""

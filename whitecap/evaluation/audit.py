@@ -1,0 +1,54 @@
+"""`check`: scores any labelled dataset as a run scores its samples."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from whitecap.bundle import Bundle
+from whitecap.datasets.dataset import Dataset
+from whitecap.datasets.sample import Status
+from whitecap.datasets.sources import Source, read_mask, read_photo
+from whitecap.errors import WhitecapError
+from whitecap.progress import Progress, track
+from whitecap.recipes.schema import GenerateRecipe
+from whitecap.runtime.building import build_missing, open_networks
+from whitecap.runtime.check.checker import NO_JUDGE, Checker
+
+
+@dataclass(frozen=True)
+class Score:
+    source: str
+    status: Status
+    agreement: float | None  # mean IoU of the judge's reading with the label
+    ignored: float | None  # the share of pixels that a run would set to ignore
+    reason: str | None
+
+
+class Audit(Iterator[Score]):
+    def __init__(self, bundle: Bundle, dataset: Dataset, reference: Dataset, engine: str, progress: Progress) -> None:
+        recipe, self._table = bundle.manifest.recipe, dataset.ready_classes()
+        words = recipe.check.obstacles if isinstance(recipe, GenerateRecipe) else recipe.filter.obstacles
+        self._checker = Checker(bundle, self._table, reference, recipe.check, words)
+        self.judges = self._checker.judges()
+        if set(self.judges.values()) <= {"none"}:
+            raise WhitecapError(NO_JUDGE)
+        self.networks = open_networks(bundle, engine)
+        build_missing(bundle, self.networks, bundle.default_sizes, 1, progress)
+        self._checker.start(self.networks, progress)
+        self._scores = map(self._score, track(dataset.sources, "Checking", progress))
+
+    def __next__(self) -> Score:
+        return next(self._scores)
+
+    def _score(self, source: Source) -> Score:
+        try:
+            mask, photo = read_mask(source, self._table), read_photo(source)
+            if photo is None:
+                raise WhitecapError(f"{source.name} has no photo.")
+            checked = self._checker(photo, mask, np.ones(mask.shape, bool))
+        except WhitecapError as error:
+            return Score(source.name, "failed", None, None, str(error))
+        scores = checked.scores()
+        status: Status = "rejected" if checked.fault else "kept"
+        return Score(source.name, status, scores.get("agreement"), scores["ignored"], checked.fault)

@@ -1,0 +1,80 @@
+"""Small strips of source, result and label. They are kept with the run, as rejected pictures are not."""
+
+import io
+import json
+from base64 import b64encode
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from whitecap.arrays import Mask, Photo, Size, resize_mask
+from whitecap.datasets.classes import ClassTable, Colour
+from whitecap.datasets.sample import Record, Sample
+
+FILE = ".previews.jsonl"
+MOST = 120  # kept ones, and as many rejected; this bounds the report's size
+WIDTH = 256  # pixels, of each panel
+SIGNATURE = Size(4, 3)
+ROLE_COLOURS = {"object": (255, 64, 64), "ignore": (0, 0, 0), "keep": (160, 160, 160)}
+OTHER_COLOURS = [(0, 114, 178), (240, 228, 66), (0, 158, 115), (204, 121, 167), (86, 180, 233), (230, 159, 0)]
+
+
+class Previews:
+    def __init__(self, folder: Path, table: ClassTable) -> None:
+        self._path, self._counts = folder / FILE, {True: 0, False: 0}
+        for preview in read_previews(folder):
+            self._counts[preview["reason"] is None] += 1
+        self._colours = np.zeros((256, 3), np.uint8)
+        for class_id, colour in overlay_colours(table).items():
+            self._colours[class_id] = colour
+
+    def add(self, sample: Sample, source: Photo | None) -> None:
+        kept = [(sample.image, sample.mask, None)] if sample.image is not None and sample.mask is not None else []
+        for index, (image, mask, reason) in enumerate([*sample.turned_down, *kept]):
+            if self._counts[reason is None] < MOST:
+                self._counts[reason is None] += 1
+                preview = {
+                    "name": sample.name,
+                    "index": index,
+                    "reason": reason,
+                    "jpeg": self._strip(source, image, mask),
+                }
+                with self._path.open("a") as file:
+                    file.write("\n" + json.dumps(preview))  # first, to close a line that a kill tore
+
+    def _strip(self, source: Photo | None, image: Photo, mask: Mask) -> str:
+        size = Size(WIDTH, min(max(round(WIDTH * image.shape[0] / image.shape[1]), 1), 2 * WIDTH))
+        result, label = _shrunk(image, size), self._colours[resize_mask(mask, size)]
+        panels = [label if source is None else _shrunk(source, size), result, result // 2 + label // 2]
+        Image.fromarray(np.hstack(panels)).save(jpeg := io.BytesIO(), "JPEG", quality=80)
+        return b64encode(jpeg.getvalue()).decode()
+
+
+def read_previews(folder: Path) -> Iterator[Record]:
+    """A sample that was made again after a kill counts once."""
+    latest = {}
+    for line in (folder / FILE).read_bytes().splitlines() if (folder / FILE).exists() else ():
+        try:
+            preview = json.loads(line)
+        except ValueError:
+            continue
+        latest[preview["name"], preview["index"]] = preview
+    yield from latest.values()
+
+
+def overlay_colours(table: ClassTable) -> dict[int, Colour]:
+    return {
+        one.id: one.colour or ROLE_COLOURS.get(one.role, OTHER_COLOURS[(one.id - 1) % len(OTHER_COLOURS)])
+        for one in table
+    }
+
+
+def colour_signature(image: Photo) -> str:
+    """The picture as 4x3 colours, in hex. The report measures diversity on these."""
+    return Image.fromarray(image).resize(SIGNATURE, Image.Resampling.BOX).tobytes().hex()
+
+
+def _shrunk(photo: Photo, size: Size) -> Photo:
+    return np.asarray(Image.fromarray(photo).resize(size, Image.Resampling.BILINEAR, reducing_gap=2))

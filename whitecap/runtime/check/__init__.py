@@ -1,0 +1,1 @@
+"""The label check: does a picture show what its mask says?"""

@@ -1,0 +1,129 @@
+"""Gives each class to a judge, and turns the judges' findings into a verdict on one picture."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from PIL import Image
+
+from whitecap.arrays import Mask, Photo, Region, Size, resize_mask
+from whitecap.bundle import Bundle
+from whitecap.datasets.classes import ClassTable, LabelClass
+from whitecap.datasets.dataset import Dataset
+from whitecap.engines.networks import Networks, Runner
+from whitecap.progress import Progress
+from whitecap.recipes.schema import Check
+from whitecap.runtime.check.features import CHECKER, WHOLE, Window, view
+from whitecap.runtime.check.fitting import FEWEST_PAIRS, FittedHead, cached_head, well_seen
+from whitecap.runtime.check.reference import reference_pairs
+from whitecap.runtime.check.review import Label, Look, Reading, review
+from whitecap.runtime.filters import Filter
+from whitecap.runtime.layout import DRAWN_ROLES
+
+HEADS = "heads"  # the bundle's folder of fitted heads
+NO_JUDGE = (
+    "Nothing can check these labels. That takes a bundle with a filter, or one with a checker "
+    f"and at least {FEWEST_PAIRS} real photos that show the classes."
+)
+
+
+@dataclass(frozen=True)
+class Checked:
+    fault: str | None
+    agreement: float | None  # mean IoU of the judge's reading with the label
+    doubtful: Region  # confidently contradicted, or of a class that no judge knows
+    unverified: Region  # the boxes of objects too small to verify
+    objects_seen: list[bool]  # for each object that could be verified
+
+    def scores(self) -> dict[str, float]:
+        agreement = {} if self.agreement is None else {"agreement": round(self.agreement, 4)}
+        return agreement | {"ignored": round(float(self.doubtful.mean()), 4)}
+
+    def applied_to(self, label: Mask, ignore_id: int) -> Mask:
+        return np.where(self.doubtful | self.unverified, np.uint8(ignore_id), label)
+
+
+class WordJudge:
+    """The open-vocabulary filter as a judge. With no real pairs to set limits on, it goes by even odds."""
+
+    def __init__(self, filter: Filter, classes: Sequence[LabelClass]) -> None:
+        self.filter = filter
+        self.limits = {"layout": 0.15, "lost": 0.5, "invented": 0.5}
+        vocabulary, words_of = filter.vocabulary, dict[str, list[int]]()
+        for one in classes:  # any obstacle word speaks for any object: what matters is that something is there
+            own = [index for index, word in enumerate(vocabulary.words) if word == one.phrase]
+            if words := own + vocabulary.obstacle_indices * (one.role == "object"):
+                words_of[one.key] = words
+        self.names, self._words = tuple(words_of), list(words_of.values())
+
+    def look_at(self, run: Runner, picture: Image.Image) -> Look:
+        def look(window: Window | None) -> Reading:
+            segmenter = self.filter.segmenter
+            scores = segmenter.scores(np.asarray(view(picture, window, segmenter.tile)))
+            by_class = np.stack([scores[words].max(0) for words in self._words]) + 1e-6
+            obstacle = scores[self.filter.vocabulary.obstacle_indices].max(0, initial=0)
+            other = np.delete(scores, self.filter.vocabulary.obstacle_indices, axis=0).max(0, initial=0)
+            return Reading(by_class / by_class.sum(0), obstacle / (obstacle + other + 1e-6))
+
+        return look
+
+
+class Checker:
+    """Choosing the judges needs no engine. `start` fits the head, or finds it cached."""
+
+    def __init__(
+        self, bundle: Bundle, table: ClassTable, reference: Dataset, settings: Check, words: Sequence[str] | None
+    ) -> None:
+        """`words` are the filter's obstacle words, or None to do without the filter."""
+        self._table, self._folder = table, bundle.folder / HEADS
+        self._reference_table = reference.ready_classes()
+        has_features = any(graph.name == CHECKER for graph in bundle.manifest.graphs)
+        sources = reference.sources if has_features else ()
+        self._pairs = reference_pairs(sources, self._reference_table, settings.reference_pairs)
+        self.head_classes = well_seen(self._pairs, self._reference_table)
+        drawn = table.with_role(*DRAWN_ROLES)
+        self._words: WordJudge | None = None
+        if words is not None and bundle.manifest.filter and any(one.key not in self.head_classes for one in drawn):
+            judge = WordJudge(Filter(bundle, table, words), drawn)
+            self._words = judge if len(judge.names) > 1 else None
+        self._judges: list[FittedHead | WordJudge] = []
+
+    def judges(self) -> dict[str, str]:
+        """For each class that is drawn: "head", "filter" or "none"."""
+        by_words = self._words.names if self._words else ()
+        return {
+            one.name: "head" if one.key in self.head_classes else "filter" if one.key in by_words else "none"
+            for one in self._table.with_role(*DRAWN_ROLES)
+        }
+
+    def start(self, networks: Networks, progress: Progress) -> None:
+        self._networks, self._judges = networks, []
+        if self.head_classes:
+            networks.load([CHECKER])
+            self._judges.append(cached_head(networks, self._folder, self._pairs, self._reference_table, progress))
+        if self._words:
+            networks.load(self._words.filter.start(networks))
+            self._judges.append(self._words)
+
+    def __call__(self, image: Photo, mask: Mask, changed: Region) -> Checked:
+        picture, waiting = Image.fromarray(image), changed & self._table.where(mask, *DRAWN_ROLES)
+        disputed, unverified = (np.zeros(WHOLE[::-1], bool) for _ in range(2))
+        faults, agreements, objects_seen = [], [], []
+        for judge in self._judges:
+            own = waiting & np.isin(mask, [one.id for one in self._table if one.key in judge.names])
+            if not own.any():
+                continue
+            waiting, label = waiting & ~own, Label.of(mask, own, self._table, judge.names)
+            findings = review(judge.look_at(self._networks, picture), label)
+            faults += [doubt.reason for kind, doubt in findings.doubts.items() if doubt.strength > judge.limits[kind]]
+            agreements += [] if findings.agreement is None else [findings.agreement]
+            objects_seen += [1 - score <= judge.limits["lost"] for score in findings.object_scores]
+            disputed |= findings.disputed
+            for box in label.unverified:
+                unverified[box] = True
+
+        def in_picture(region: Region) -> Region:
+            return (resize_mask(region.view(np.uint8), Size.of(mask)) > 0) & changed
+
+        fault, agreement = faults[0] if faults else None, agreements[0] if agreements else None
+        return Checked(fault, agreement, in_picture(disputed) | waiting, in_picture(unverified), objects_seen)

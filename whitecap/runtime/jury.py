@@ -1,0 +1,81 @@
+"""The judges of repainted candidates: the filter for each, then the fitted head for the one that leads."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from whitecap.arrays import Mask, Photo, Region
+from whitecap.bundle import Bundle
+from whitecap.datasets.classes import ClassTable, LabelClass
+from whitecap.datasets.dataset import Dataset
+from whitecap.engines.networks import Networks
+from whitecap.errors import WhitecapError
+from whitecap.progress import Progress
+from whitecap.recipes.schema import RepaintRecipe
+from whitecap.runtime.check.checker import Checker
+from whitecap.runtime.choice import Judge, Verdict
+from whitecap.runtime.filters import Filter
+
+FILTER_PATCHES = 22  # across one of CLIPSeg's tiles; it cannot place an edge more finely than one
+
+
+@dataclass(frozen=True)
+class Trial:
+    """For the candidates of one photo."""
+
+    filtered: Callable[[Photo, Region], Verdict]  # a picture, and the pixels that were repainted
+    checked: Callable[[Photo, Verdict], Verdict]
+
+
+class Jury:
+    def __init__(
+        self,
+        bundle: Bundle,
+        recipe: RepaintRecipe,
+        dataset: Dataset,
+        table: ClassTable,
+        surface: LabelClass,
+        sits: bool,
+    ) -> None:
+        self._settings, self._table, self._surface = recipe.filter, table, surface
+        self._filter = Filter(bundle, table, recipe.filter.obstacles) if sits and bundle.manifest.filter else None
+        if self._filter and surface.phrase not in (words := self._filter.vocabulary.words):
+            raise WhitecapError(f"The filter cannot confirm '{surface.name}': its classes are {', '.join(words)}.")
+
+        repainted = [surface, *(table.with_role("vegetation") if recipe.landscape else [])]
+        may_know = sits and (recipe.landscape or dataset.classes.named(surface.name))
+        checker = Checker(bundle, table, dataset, recipe.check, None) if may_know else None
+        self._known = [one for one in repainted if checker and one.key in checker.head_classes]
+        self._checker = checker if self._known else None
+        self.judges = {surface.name: "filter" if self._filter else "none"} if sits else {}
+        if self._filter or surface in self._known:
+            self.judges |= {one.name: "head" for one in self._known}
+
+    def start(self, networks: Networks, progress: Progress) -> None:
+        if self._filter:
+            networks.load(self._filter.start(networks))
+        if self._checker:
+            self._checker.start(networks, progress)
+
+    def trial(self, mask: Mask, photo: Photo, region: Region, vegetation: Region, scale: float) -> Trial:
+        expected = np.where(region, np.uint8(self._surface.id), mask)
+        watched = region | vegetation  # the same tiles for the source and every candidate
+        if filter := self._filter:
+            words, reach = filter.vocabulary.translate(expected, self._table), filter.segmenter.tile.width / scale
+            source_seen = filter.see(photo, watched, scale)
+            surface = self._surface.phrase
+            judge = Judge(filter.vocabulary, self._settings, surface, words, source_seen, round(reach / FILTER_PATCHES))
+
+        def filtered(image: Photo, changed: Region) -> Verdict:
+            if filter is None:
+                return Verdict(None, np.zeros_like(region), {})
+            return judge(filter.see(image, watched, scale), region, changed)
+
+        def checked(image: Photo, verdict: Verdict) -> Verdict:
+            if self._checker is None or verdict.fault:
+                return verdict
+            found = self._checker(image, expected, watched & np.isin(expected, [one.id for one in self._known]))
+            return Verdict(found.fault, verdict.doubtful | found.doubtful, verdict.scores | found.scores())
+
+        return Trial(filtered, checked)
