@@ -6,11 +6,18 @@ import re
 import time
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import whitecap
 from tests import checkpoints
 from training.seascapes import is_held_out
+from whitecap.bundle import Bundle
+from whitecap.progress import silent
+from whitecap.runtime.method import Pace
+from whitecap.runtime.plans import PLANS, Plan
+from whitecap.runtime.settings import Settings
+from whitecap.runtime.survey import survey
+from whitecap.runtime.workshop import Workshop
 
 DATA = Path("../shared/data")
 WORK = Path("work")
@@ -33,6 +40,24 @@ def timed(work: Callable[[], Any]) -> tuple[float, Any]:
     return time.perf_counter() - start, result
 
 
+class Timed(NamedTuple):
+    sample: whitecap.Sample
+    seconds: float
+    outside: float  # seconds of those that were not spent in an engine
+
+
+def timed_samples(folder: Path, dataset: whitecap.Dataset, plans: list[str], **options: Any) -> dict[str, Timed]:
+    """The first source's sample on each plan, from reading it to its pixels, after a warm-up of one step."""
+    workshop = Workshop(Bundle.open(folder), dataset, Settings(engine="cpu", **options))
+    workshop.start([PLANS[name] for name in plans], 1, silent)
+    (source,), results = survey(dataset.sources[:1], workshop.source_classes), {}
+    for plan in (Plan(name="warm-up", steps=1), *(PLANS[name] for name in plans)):
+        workshop.networks.seconds.clear()
+        seconds, (sample,) = timed(lambda plan=plan: workshop.make([workshop.order(source, 0, 0)], plan, 1, Pace()))
+        results[plan.name] = Timed(sample, seconds, seconds - sum(workshop.networks.seconds.values()))
+    return {name: results[name] for name in plans}
+
+
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     for line in (headings, ["---"] * len(headings), *rows):
         print(f"| {' | '.join(map(str, line))} |")
@@ -51,5 +76,6 @@ def full_size(recipe: str) -> tuple[Path, Path]:
     """Checkpoints of the published sizes with random weights, and their bundle."""
     models = {"marine": checkpoints.full_marine, "snow": checkpoints.full_snow}[recipe](WORK / "full" / recipe)
     parts = {"base": models / "base", "filter": checkpoints.full_clipseg(WORK / "full/snow") / "filter"}
+    parts |= {"decoder": checkpoints.full_decoder(WORK / "full/decoder")}
     parts |= {"controlnet": models / "controlnet"} if recipe == "marine" else {}
     return models, bundle(f"full/{recipe}-bundle", recipe, **parts)

@@ -9,7 +9,7 @@ from unittest import mock
 import numpy as np
 
 import whitecap
-from benchmarks.common import WORK, bundle, print_table
+from benchmarks.common import bundle, print_table
 from training import landscapes
 from whitecap.arrays import Photo
 from whitecap.recipes import STARTERS
@@ -20,8 +20,7 @@ SCENES = 100
 
 def rates(folder: Path, scenes: int) -> dict[str, list[bool]]:
     """One candidate for each scene, with and without a figure or a rock planted in the starter's own snow."""
-    (recipe := WORK / "one-candidate.toml").parent.mkdir(exist_ok=True)
-    recipe.write_text("surface.candidates = 1\nsurface.max_candidates = 1")
+    (recipe := folder.with_name("one-candidate.toml")).write_text("surface.candidates = 1\nsurface.max_candidates = 1")
     drawn = {str(index): landscapes.draw(np.random.default_rng([5, index])) for index in range(scenes)}
     sources = [whitecap.Source(name, scene.mask, scene.photo) for name, scene in drawn.items()]
     dataset = whitecap.Dataset(sources, whitecap.read_classes(STARTERS / "scenes/snow/classes.csv"))
@@ -45,21 +44,21 @@ def rates(folder: Path, scenes: int) -> dict[str, list[bool]]:
     dark = [int((pixels.min(1) < 150).sum()) for pixels in painted.values()]
     planted = run(plant)
     clean = [count < 16 for count in dark]
+    outcomes = [
+        (s.status == "rejected", "new obstacle" in (p.reason or ""), ok)
+        for s, p, ok in zip(samples, planted, clean, strict=True)
+    ]
     return {
         "regions that are at least 90% bright": [n < 0.1 * len(p) for n, p in zip(dark, painted.values(), strict=True)],
         "candidates with something dark in the snow, unasked": [not one for one in clean],
-        "of those, discarded": [s.status == "rejected" for s, ok in zip(samples, clean, strict=True) if not ok],
-        "clean candidates wrongly discarded": [
-            s.status == "rejected" for s, ok in zip(samples, clean, strict=True) if ok
-        ],
-        "planted objects caught": [
-            "new obstacle" in (s.reason or "") for s, ok in zip(planted, clean, strict=True) if ok
-        ],
+        "of those, discarded": [discarded for discarded, _, ok in outcomes if not ok],
+        "clean candidates wrongly discarded": [discarded for discarded, _, ok in outcomes if ok],
+        "planted objects caught": [caught for _, caught, ok in outcomes if ok],
     }
 
 
 def main() -> None:
-    outcomes = rates(bundle("starter-snow", "snow", starter=True, checker=False), SCENES)
+    outcomes = rates(bundle("starter-snow", "snow", starter=True), SCENES)
     print_table(["", "count"], [(name, f"{sum(values)} of {len(values)}") for name, values in outcomes.items()])
 
 

@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 
 import torch
-from diffusers import AutoencoderKL, ControlNetModel, DDIMScheduler, UNet2DConditionModel
+from diffusers import AutoencoderKL, AutoencoderTiny, ControlNetModel, DDIMScheduler, UNet2DConditionModel
 from transformers import CLIPSegConfig, CLIPSegForImageSegmentation, CLIPTextConfig, CLIPTextModel, CLIPTokenizer
 from transformers import ViTImageProcessorPil as ImageProcessor
 
@@ -58,6 +58,8 @@ def _miniature_base(folder, tokenizer, **unet_config):
     parts = {"unet": unet, "vae": vae, "text_encoder": text_encoder, "tokenizer": tokenizer, "scheduler": scheduler}
     for name, part in parts.items():
         part.save_pretrained(folder / name)
+    narrow = {"encoder_block_out_channels": (4,) * 4, "decoder_block_out_channels": (4,) * 4}
+    AutoencoderTiny(**narrow, num_decoder_blocks=(1,) * 4).save_pretrained(folder.with_name("decoder"))
     return unet
 
 
@@ -127,6 +129,13 @@ def full_snow(folder):
     if not (folder / "base/text_encoder/model.safetensors").exists():
         _full_base("stable-diffusion-2-inpainting", folder / "base")
     return full_clipseg(folder)
+
+
+def full_decoder(folder):
+    if not folder.exists():
+        torch.manual_seed(0)
+        AutoencoderTiny.from_config(AutoencoderTiny.load_config(PUBLISHED / "taesd")).save_pretrained(folder)
+    return folder
 
 
 def full_clipseg(folder):

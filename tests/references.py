@@ -30,9 +30,12 @@ def _pipeline(kind, base, **parts):
     return pipeline
 
 
-def controlnet_pipeline(models):
-    controlnet = ControlNetModel.from_pretrained(models / "controlnet")
-    return _pipeline(StableDiffusionControlNetPipeline, models / "base", controlnet=controlnet)
+def controlnet_pipeline(base, controlnet):
+    return _pipeline(
+        StableDiffusionControlNetPipeline,
+        base,
+        controlnet=ControlNetModel.from_pretrained(controlnet, dtype=torch.float32),
+    )
 
 
 def inpainting_pipeline(models):

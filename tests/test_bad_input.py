@@ -11,6 +11,7 @@ from huggingface_hub import constants
 from tests.tools import QUICK, marine_dataset, refusal, save, seascape, whitecap, write
 from whitecap.engines.networks import Networks
 from whitecap.exporter import segments
+from whitecap.exporter.hub import Checkpoint
 
 
 @pytest.fixture
@@ -80,6 +81,7 @@ def test_no_class_table(refused_run, tmp_path):
         (["--count", "0"], "at least 1"),
         (["--steps", "0"], "sampler.steps"),
         (["--plan", "quickest"], "no plan 'quickest'"),
+        (["--budget", "30"], "with its unit"),
         (["--recipe", "snow"], "exported for 'generate'"),
         (["--classes", "mastr"], "Did you mean 'mastr1325'?"),
     ],
@@ -149,6 +151,13 @@ def test_a_model_that_cannot_be_fetched(refused_export, monkeypatch):
     message = refused_export("--controlnet", "owner/name/checkpoints/best")
     assert "hf download owner/name" in message
     assert "--controlnet FOLDER/checkpoints/best" in message
+
+
+def test_a_judge_that_cannot_be_fetched_is_not_left_out(marine_models, tmp_path, monkeypatch):
+    monkeypatch.setattr(Checkpoint, "where", lambda self, part="": {"subfolder": part, "cache_dir": tmp_path / "empty"})
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    models = ["--base", marine_models / "base", "--controlnet", marine_models / "controlnet"]
+    assert "--checker FOLDER" in refusal("export", "marine", "-o", tmp_path / "bundle", *models)
 
 
 def test_a_misspelt_recipe_name(refused_export):

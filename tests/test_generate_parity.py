@@ -19,7 +19,7 @@ from whitecap.runtime.tokenizer import Tokenizer
 @pytest.fixture(scope="module")
 def pipe(marine_models):
     """With a LoRA that is left unmerged, so that every comparison also tests merging."""
-    pipe = references.controlnet_pipeline(marine_models)
+    pipe = references.controlnet_pipeline(marine_models / "base", marine_models / "controlnet")
     torch.manual_seed(0)
     pipe.unet.add_adapter(LoraConfig(r=2, lora_alpha=2, target_modules=["to_q", "to_v"], init_lora_weights=False))
     layers = get_peft_model_state_dict(pipe.unet)

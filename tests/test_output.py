@@ -6,18 +6,13 @@ import numpy as np
 import pytest
 
 import whitecap as package
-from tests.tools import QUICK, marine_dataset, read, records, refusal, save, seascape, whitecap, write
+from tests.tools import QUICK, contents, marine_dataset, read, records, refusal, save, seascape, whitecap, write
 from whitecap.datasets import output
 
 
 @pytest.fixture
 def command(marine_bundle, tmp_path):
     return ["run", marine_bundle, marine_dataset(tmp_path / "data"), "-o", tmp_path / "out", *QUICK]
-
-
-def contents(folder):
-    pictures = {path.relative_to(folder): path.read_bytes() for path in folder.glob("*/*")}
-    return pictures, sorted((record | {"seconds": 0} for record in records(folder)), key=lambda record: record["name"])
 
 
 def test_names_never_collide(command, tmp_path):

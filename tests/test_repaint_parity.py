@@ -1,5 +1,7 @@
 """Candidates against diffusers' inpainting pipeline, and the filter's scores against transformers'."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
@@ -13,6 +15,8 @@ from whitecap.recipes import load_recipe
 from whitecap.runtime.building import open_networks
 from whitecap.runtime.filters import Filter
 from whitecap.runtime.inpaint import Inpainting
+from whitecap.runtime.method import Pace
+from whitecap.runtime.plans import EXACT
 from whitecap.runtime.tokenizer import TEXT_TOKENIZER, Tokenizer
 
 WINTER = load_recipe("winter")
@@ -34,7 +38,11 @@ def ours(snow_bundle, networks):
     for name, (section, strength) in PASSES.items():
         ids = map(tokenizer, (section.negative, section.prompt))
         text = np.concatenate([networks("text_encoder", token_ids=one)["text_embedding"] for one in ids])
-        latents = inpainting.denoise(NOISE, text, WINTER.sampler, strength, lambda _: None)
+        course = EXACT.course(WINTER.sampler, bundle.manifest.noise_schedule)
+        steps = course.steps[-int(20 * strength) :]
+        latents, _ = inpainting.denoise(
+            inpainting.noised(NOISE, steps[0]) if strength < 1 else NOISE, text, course, steps, Pace()
+        )
         pixels[name] = np.clip([inpainting.decode(latent) for latent in latents], -1, 1)
     return pixels
 
@@ -65,6 +73,23 @@ def test_a_run_gives_diffusers_candidate_inside_the_region(snow_bundle, snow_mod
     noise, pipe = references.draw(sample.seed, 0, 9, (4, 16, 16)), references.inpainting_pipeline(snow_models)
     (wanted,) = references.inpaint(pipe, PHOTO, grass.mask > 0, noise, WINTER.surface.prompt, WINTER.surface.negative)
     assert psnr(sample.image, ((wanted.transpose(1, 2, 0) + 1) * 127.5).round()) >= 60
+
+
+def test_a_winter_run_gives_diffusers_landscape_pass(snow_bundle, snow_models):
+    """Short of the blended band, and with the correction of the VAE's colour shift off."""
+    mask = np.where(np.arange(128)[:, None].repeat(128, 1) < 112, 4, 3).astype(np.uint8)
+    dataset = package.Dataset([package.Source("a", mask, PHOTO)], package.read_classes("rugd"))
+    with mock.patch.object(Inpainting, "_colour_shift", return_value=0):
+        snowy, wintry = (
+            next(package.run(snow_bundle, dataset, filter=False, recipe=name)) for name in ("snow", "winter")
+        )
+    noise, pipe, words = (
+        references.draw(wintry.seed, 0, 10, (4, 16, 16)),
+        references.inpainting_pipeline(snow_models),
+        WINTER.landscape,
+    )
+    (wanted,) = references.inpaint(pipe, snowy.image, mask == 4, noise, words.prompt, words.negative, 20, 0.75)
+    assert psnr(wintry.image[:109], ((wanted.transpose(1, 2, 0)[:109] + 1) * 127.5).round()) >= 60
 
 
 def test_the_filters_scores_are_transformers_own_and_that_can_fail(snow_bundle, snow_models, networks):

@@ -88,3 +88,9 @@ def own_segmenter(path, classes="snow, sand, mud"):
     onnx.helper.set_model_props(model, {"classes": classes})
     onnx.save(model, path)
     return path
+
+
+def contents(folder):
+    """What two runs of one command must agree in: every picture, and each record but for its time."""
+    pictures = {path.relative_to(folder): path.read_bytes() for path in folder.glob("*/**/*") if path.is_file()}
+    return pictures, sorted((record | {"seconds": 0} for record in records(folder)), key=lambda record: record["name"])

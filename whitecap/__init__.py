@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from whitecap.api import build, check, evaluate, export, finetune, inspect, run
+    from whitecap.api import build, check, doctor, evaluate, export, finetune, inspect, merge, run, tune
     from whitecap.datasets.class_files import read_classes
     from whitecap.datasets.dataset import Dataset
     from whitecap.datasets.sample import Sample
@@ -22,12 +22,15 @@ __all__ = [
     "build",
     "check",
     "demo",
+    "doctor",
     "evaluate",
     "export",
     "finetune",
     "inspect",
+    "merge",
     "read_classes",
     "run",
+    "tune",
 ]
 
 _MODULES = {

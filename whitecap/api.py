@@ -1,6 +1,7 @@
 """Each command as a Python call."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -12,6 +13,8 @@ from whitecap.bundle import Bundle
 from whitecap.datasets.class_files import classes_csv
 from whitecap.datasets.dataset import Dataset
 from whitecap.datasets.inspection import Inspection, inspect_dataset
+from whitecap.datasets.merging import merge_shards
+from whitecap.engines.diagnosis import Finding, examine_machine, try_engines
 from whitecap.engines.graph import Precision
 from whitecap.engines.selection import cache_for_target
 from whitecap.engines.tensorrt_cache import BuildCost, EngineCache
@@ -19,13 +22,18 @@ from whitecap.engines.tensorrt_engine import TensorRTEngine
 from whitecap.errors import WhitecapError
 from whitecap.evaluation.audit import Audit
 from whitecap.evaluation.experiment import MOST_TEST_PAIRS, POOL, Evaluation, Pairs, refuse_leaks, run_experiment
+from whitecap.evaluation.tuner import Tuner
 from whitecap.files import write_whole
 from whitecap.progress import Progress, silent, track
 from whitecap.recipes import for_starter, load_recipe, revise
 from whitecap.recipes.schema import GenerateRecipe, Models, Recipe
-from whitecap.runtime.building import build_missing, open_networks, peak_bytes, profiles
+from whitecap.report.page import write_report
+from whitecap.report.previews import merge_previews
+from whitecap.runtime.building import build_missing, examine_bundle, open_networks, peak_bytes, profiles
+from whitecap.runtime.plans import PLANS, Plan, plan_named
 from whitecap.runtime.run import Run
 from whitecap.runtime.settings import Settings
+from whitecap.runtime.tuned import Tuning
 
 Where = str | Path
 
@@ -40,15 +48,24 @@ def export(
     lora: Where | None = None,
     filter: Where | bool = True,
     checker: Where | bool = True,
+    decoder: Where | bool = True,
     starter: bool = False,
     precision: Precision = "fp16",
     progress: Progress = silent,
 ) -> Bundle:
-    """Turn a recipe's checkpoints into a bundle. `filter` and `checker` may be False, for none."""
+    """Turn a recipe's checkpoints into a bundle. `filter`, `checker` and `decoder` may be False, for none."""
     if precision not in ("fp16", "fp32"):
         raise WhitecapError(f"The precision is fp16 or fp32, not {precision}.")
     loaded, models = _recipe(
-        recipe, starter, sizes, base=base, controlnet=controlnet, lora=lora, filter=filter, checker=checker
+        recipe,
+        starter,
+        sizes,
+        base=base,
+        controlnet=controlnet,
+        lora=lora,
+        filter=filter,
+        checker=checker,
+        decoder=decoder,
     )
     _require_torch("export")
     from whitecap.exporter.bundling import export_bundle
@@ -113,7 +130,7 @@ def build(
 ) -> Build:
     """Make a bundle ready for this device, or with `target` for another, and verify what can be."""
     wanted, workspace = [*map(Size.parse, sizes)], _bytes(max_memory) if max_memory else None
-    batch_size, opened = Settings(batch_size=batch_size).batch_size, Bundle.open(bundle)
+    batch_size, opened = Settings(batch_size=batch_size).batch_size or 1, Bundle.open(bundle)
     wanted, graphs = wanted or opened.built_sizes(), opened.manifest.graphs
 
     def costs(cache: EngineCache) -> tuple[dict[str, BuildCost], int]:
@@ -143,12 +160,43 @@ def build(
 def run(
     bundle: Where, dataset: Where | Dataset, out: Where | None = None, *, progress: Progress = silent, **options: Any
 ) -> Run:
-    """A lazy iterator of samples. With `out`, each is on the disk before it is yielded.
+    """A lazy iterator of samples. With `out`, all are on the disk once it ends or is closed.
 
     `options` are the fields of `Settings`.
     """
     settings, opened = Settings(**options), _dataset(dataset)
     return Run(Bundle.open(bundle), opened, None if out is None else Path(out), settings, progress)
+
+
+def merge(shards: Sequence[Where], out: Where, *, progress: Progress = silent) -> Counter[str]:
+    """Copy the shards' samples into one output folder. Returns how many of each status it holds."""
+    statuses = merge_shards([*map(Path, shards)], Path(out), progress)
+    merge_previews([*map(Path, shards)], Path(out))
+    write_report(Path(out))
+    return statuses
+
+
+def doctor(bundle: Where | None = None) -> list[Finding]:
+    """Examine this machine, run a small graph on each engine, and say whether `bundle` fits."""
+    engines, chosen = try_engines()
+    return [*examine_machine(), *engines, *(examine_bundle(Bundle.open(bundle), chosen) if bundle and chosen else [])]
+
+
+def tune(
+    bundle: Where,
+    dataset: Where | Dataset,
+    *,
+    time_limit: str | float = "30m",
+    plans: Sequence[str | Plan] = (),
+    progress: Progress = silent,
+    **options: Any,
+) -> Tuning:
+    """Find the fastest plan that is no worse than `exact`, and store it as `run`'s default.
+
+    `options` are `engine`, `size`, `recipe`, `steps` and `seed`, as for `run`.
+    """
+    settings, rivals = Settings(budget=time_limit, **options), [*map(plan_named, plans or PLANS)]
+    return Tuner(Bundle.open(bundle), _dataset(dataset), settings, progress).tune(rivals)
 
 
 def check(

@@ -35,6 +35,7 @@ class Manifest(BaseModel):
     whitecap: str
     recipe: Annotated[Recipe, Field(discriminator="method")]
     models: Models  # the recipe's, after the command line's overrides
+    notices: tuple[str, ...]  # models that were left out, and how to add them
     starter: bool  # its base is the miniature one that ships in the package
     noise_schedule: NoiseSchedule
     palette: Palette | None  # a fine-tuned ControlNet's; None means ADE20K's colours

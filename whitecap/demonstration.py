@@ -20,7 +20,7 @@ def demo(out: str | Path = "whitecap-demo", *, progress: Progress = silent) -> d
 
         bundle, folders[recipe] = Path(out, f"{recipe}-bundle"), Path(out, recipe)
         if not (bundle / MANIFEST).exists():
-            api.export(recipe, bundle, starter=True, checker=False, progress=show)
+            api.export(recipe, bundle, starter=True, checker=False, decoder=False, progress=show)
         # The marine scenes are masks alone, so there are no photos to fit a check on.
         options = {"count": count, "filter": recipe == "snow", "engine": "cpu"}
         for _ in api.run(bundle, STARTERS / "scenes" / recipe, folders[recipe], progress=show, **options):

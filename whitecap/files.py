@@ -38,6 +38,14 @@ def whole_file(path: Path) -> Iterator[BinaryIO]:
     sync_folder(path.parent)
 
 
+def make_folder(folder: Path) -> None:
+    """With its parents, and so that their names survive a power cut too."""
+    if not folder.is_dir():
+        make_folder(folder.parent)
+        folder.mkdir(exist_ok=True)
+        sync_folder(folder.parent)
+
+
 def sync_folder(folder: Path) -> None:
     if os.name == "posix":  # Windows cannot open a folder, and journals names itself
         descriptor = os.open(folder, os.O_RDONLY)

@@ -17,3 +17,9 @@ def track(items: Sequence[Item], stage: str, progress: Progress) -> Iterator[Ite
         yield item
     if items:
         progress(stage, len(items), len(items))
+
+
+def duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.{2 if seconds < 1 else 1}f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"

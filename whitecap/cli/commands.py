@@ -3,6 +3,7 @@
 import dataclasses
 import json
 from collections.abc import Callable
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +11,12 @@ import click
 
 import whitecap
 from whitecap.cli import results
-from whitecap.cli.console import Commands, command_line, finish, progress_display, say, table
+from whitecap.cli.console import Commands, began, command_line, finish, progress_display, say, table
 
 Command = Callable[..., None]
 engine_option = click.option(
     "--engine", type=click.Choice(["auto", "tensorrt", "cuda", "cpu"]), default="auto", help="What runs the networks."
 )
-batch_option = click.option("--batch-size", default=1, help="Samples, or candidates, in one network call.")
 starter_option = click.option("--starter", is_flag=True, help="Use the miniature models that ship with Whitecap.")
 base_option = click.option("--base", metavar="M", help="The Stable Diffusion checkpoint: a Hub id or a folder.")
 
@@ -48,12 +48,14 @@ def main() -> None:
 @click.option("--lora", metavar="M", help="A LoRA to merge into the base.")
 @click.option("--filter", metavar="M", help="CLIPSeg, or your own segmenter as an .onnx file.")
 @click.option("--checker", metavar="M", help="The DINOv2 model that the label check reads pictures with.")
+@click.option("--decoder", metavar="M", help="The small decoder (TAESD) that the faster plans use.")
 @click.option("--no-filter", is_flag=True, help="Leave out the filter and the checker, unless you name one.")
 @starter_option
 @click.option("--precision", type=click.Choice(["fp16", "fp32"]), default="fp16")
 def export(filter: str | None, checker: str | None, no_filter: bool, **options: Any) -> None:
     """Turn checkpoints into a bundle. RECIPE is marine, snow, winter, sand, volcanic or a TOML file."""
     judges: dict[str, Any] = {"filter": filter or not no_filter, "checker": checker or not no_filter}
+    options["decoder"] = options["decoder"] or True
     with progress_display() as progress:
         bundle = whitecap.export(**options, **judges, progress=progress)
     results.show_bundle(bundle)
@@ -85,7 +87,7 @@ def inspect(out: str | None, **options: Any) -> None:
 @engine_option
 @click.option("--target", metavar="smNN", help="Build for a GPU elsewhere, with TensorRT-RTX.")
 @click.option("--size", "sizes", multiple=True, metavar="WxH", help="A size to build. Default: the bundle's.")
-@batch_option
+@click.option("--batch-size", default=1, help="The largest that a run will use.")
 @click.option("--max-memory", metavar="4G", help="The most workspace that TensorRT may use for a layer.")
 def build(**options: Any) -> None:
     """Build and verify a bundle's engines ahead of time. `run` builds what is missing by itself."""
@@ -104,26 +106,56 @@ def build(**options: Any) -> None:
 @click.option("--seed", default=0, help="The same seed makes the same samples.")
 @click.option("--steps", type=int, help="Denoising steps. Default: the recipe's.")
 @engine_option
-@click.option("--plan", default="exact", help="Which shortcuts to take.")
-@batch_option
+@click.option("--plan", metavar="NAME", help="Which shortcuts to take. Default: what `tune` confirmed, or exact.")
+@click.option("--budget", metavar="30m", help="End the whole command within this time.")
+@click.option("--latency", metavar="2s", help="Make each sample within this time.")
+@click.option("--batch-size", type=int, help="Samples, or candidates, in one network call. Default: tuned, or 1.")
+@click.option("--shard", default="1/1", metavar="i/n", help="Make this part of the run. `merge` joins the parts.")
+@click.option("--layout", type=click.Choice(["flat", "source"]), default="flat", help="source mirrors the dataset.")
+@click.option("--dry-run", is_flag=True, help="Print a forecast, and write nothing.")
 @click.option("--size", metavar="WxH", help="Work at this size alone.")
 @click.option("--recipe", metavar="FILE|NAME", help="Other prompts or sampler settings.")
 @click.option("--no-filter", is_flag=True, help="Do not check the samples' labels.")
 @click.option("--keep-conditions", is_flag=True, help="Also write the images that ControlNet followed.")
-def run(bundle: str, out: str, no_filter: bool, **options: Any) -> None:
+def run(bundle: str, out: str, no_filter: bool, dry_run: bool, **options: Any) -> None:
     """Make labelled samples from a dataset."""
     named = options["dataset"] or "DATASET"
     dataset = take_dataset(options)
     with progress_display() as progress:
-        samples = whitecap.run(bundle, dataset, out, filter=not no_filter, progress=progress, **options)
-        for _ in samples:
-            pass
+        samples = whitecap.run(bundle, dataset, out, filter=not no_filter, began=began(), progress=progress, **options)
+        forecast = samples.forecast() if dry_run else None
+        with closing(samples):
+            for _ in () if dry_run else samples:
+                pass
+    if forecast:
+        results.show_forecast(forecast, samples)
+        return
     results.show_run(samples, dataset)
     statuses = samples.summary.statuses
     following = ["evaluate", bundle, "--train", named, "--generated", out, "--test", "REAL"]
     finish(f"Made {statuses['kept']} samples in {out}, shown in {Path(out, 'report.html')},", *following)
     if statuses["failed"]:
         raise whitecap.WhitecapError(f"{statuses['failed']} samples failed. The first: {samples.summary.first_failure}")
+
+
+@main.command()
+@click.argument("bundle")
+@dataset_options
+@click.option("--time-limit", default="30m", help="For the whole command.")
+@click.option("--plan", "plans", multiple=True, metavar="NAME", help="Try only this plan. Repeat for several.")
+@click.option("--seed", default=0)
+@click.option("--steps", type=int, help="As for `run`.")
+@engine_option
+@click.option("--size", metavar="WxH", help="As for `run`.")
+@click.option("--recipe", metavar="FILE|NAME", help="As for `run`.")
+def tune(**options: Any) -> None:
+    """Find the fastest plan that is as good as `exact` on your device, weights and masks."""
+    named, dataset = options["dataset"] or "DATASET", take_dataset(options)
+    with progress_display() as progress:
+        tuning = whitecap.tune(dataset=dataset, began=began(), progress=progress, **options)
+    results.show_tuning(tuning)
+    same = [word for key in ("steps", "size", "recipe") if options[key] for word in (f"--{key}", options[key])]
+    finish("Tuned", "run", options["bundle"], named, "-o", "out", *same)
 
 
 @main.command()
@@ -207,3 +239,24 @@ def demo(out: str) -> None:
     for recipe in folders:
         say(f"  {command_line('export', recipe, '-o', f'{recipe}-bundle')}")
         say(f"  {command_line('run', f'{recipe}-bundle', 'DATASET', '-o', f'{recipe}-out')}")
+
+
+@main.command()
+@click.argument("shards", nargs=-1, required=True)
+@click.option("-o", "--out", required=True, metavar="FOLDER", help="New, empty, or an earlier merge of this run.")
+def merge(shards: tuple[str, ...], out: str) -> None:
+    """Join the output folders of a run's shards."""
+    with progress_display() as progress:
+        statuses = whitecap.merge(shards, out, progress=progress)
+    finish(f"Merged {statuses['kept']} kept and {statuses['rejected']} rejected samples into {out}")
+
+
+@main.command()
+@click.argument("bundle", required=False)
+def doctor(bundle: str | None) -> None:
+    """Examine this machine, try each engine, and say whether a bundle fits."""
+    findings = whitecap.doctor(bundle)
+    for finding in findings:
+        say(f"{finding.subject + ':':<17}{finding.found}" + (f"\n{'  Fix:':<17}{finding.fix}" if finding.fix else ""))
+    if blocking := [finding.subject for finding in findings if finding.blocks]:
+        raise whitecap.WhitecapError(f"A run would fail. See: {', '.join(blocking)}.")

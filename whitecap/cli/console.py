@@ -12,7 +12,7 @@ from typing import Any
 import click
 
 from whitecap.errors import WhitecapError
-from whitecap.progress import Progress
+from whitecap.progress import Progress, duration
 
 LOG_EVERY = 30  # seconds between lines, where stderr is no terminal
 STARTED = "whitecap.started"
@@ -81,8 +81,12 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
         say("  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip())
 
 
+def began() -> float:
+    return float(click.get_current_context().meta[STARTED])
+
+
 def finish(made: str, *next_command: object) -> None:
-    say(f"{made} in {duration(time.monotonic() - click.get_current_context().meta[STARTED])}.")
+    say(f"{made} in {duration(time.monotonic() - began())}.")
     if next_command:
         say(f"Next: {command_line(*next_command)}")
 
@@ -90,12 +94,6 @@ def finish(made: str, *next_command: object) -> None:
 def command_line(*words: object) -> str:
     program = "python cli.py" if Path(sys.argv[0]).name == "cli.py" else "whitecap"
     return f"{program} {shlex.join(map(str, words))}"
-
-
-def duration(seconds: float) -> str:
-    if seconds < 100:
-        return f"{seconds:.1f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
 
 
 def printable(text: str) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from whitecap.cli.console import say, table
+from whitecap.progress import duration
 
 if TYPE_CHECKING:
     from whitecap.api import Build
@@ -13,7 +14,9 @@ if TYPE_CHECKING:
     from whitecap.datasets.inspection import Inspection
     from whitecap.evaluation.audit import Audit, Score
     from whitecap.evaluation.experiment import Evaluation
+    from whitecap.runtime.forecast import Forecast
     from whitecap.runtime.run import Run
+    from whitecap.runtime.tuned import Tuning
 
 MOST_FAULTS_SHOWN = 10
 STARTER_NOTICE = "The starter models are for trying the tool, not for making training data."
@@ -29,6 +32,8 @@ def show_bundle(bundle: Bundle) -> None:
 
     rows = [(g.name, g.precision, stored(g.onnx_file, g.weights_file)) for g in bundle.manifest.graphs]
     table(["graph", "precision", "size"], rows)
+    for notice in bundle.manifest.notices:
+        say(notice)
     if bundle.manifest.starter:
         say(STARTER_NOTICE)
     say(f"Sizes: {', '.join(bundle.manifest.recipe.sizes)}")
@@ -89,12 +94,14 @@ def show_run(run: Run, dataset: Dataset) -> None:
     ]:
         say(f"Most rejected styles: {', '.join(worst[:3])}. The report lists all.")
     counts = [f"{summary.statuses[status]} {status}" for status in ("kept", "rejected", "skipped", "failed")]
-    if earlier := run.total - summary.statuses.total():
+    if earlier := run.backlog.total - run.backlog.left:
         counts.append(f"{earlier} from before")
-    say(f"Samples: {', '.join(counts)}.{'' if run.checked else ' Their labels are unchecked.'}")
+    if unmade := run.backlog.left - summary.statuses.total():
+        counts.append(f"{unmade} left for another run")
+    say(f"Samples: {', '.join(counts)}.{'' if run.settings.filter else ' Their labels are unchecked.'}")
     if run.starter:
         say(STARTER_NOTICE)
-    say(f"Engine: {engine.name} on {engine.device} ({engine.version}).")
+    say(f"Engine: {engine.name} on {engine.device} ({engine.version}). Plan: {run.plan.name}.")
 
 
 def _show_judges(judges: dict[str, str]) -> None:
@@ -128,3 +135,34 @@ def show_evaluation(evaluation: Evaluation) -> None:
     )
     say("This is a proxy: a light head on frozen features. The check shares them, which favours checked sets.")
     say(f"Engine: {evaluation.engine}.")
+
+
+def show_forecast(forecast: Forecast, run: Run) -> None:
+    engine = run.networks.engine
+    say(f"{forecast.samples} samples to make on the {engine.name} engine on {engine.device}.")
+    say(f"Plan: {forecast.plan}, in batches of {forecast.batch_size}.")
+    say(f"Engines to build first: {', '.join(forecast.pending_builds) or 'none'}.")
+    if forecast.pending_builds:
+        say("Samples can be timed once `build` has made those.")
+    if forecast.each:
+        say(f"Measured: {duration(forecast.start_up)} to start, and {duration(forecast.each)} for each sample.")
+        say(f"Forecast: {forecast.within_budget} samples in {duration(forecast.total)}.")
+
+
+def show_tuning(tuning: Tuning) -> None:
+    measures = list(tuning.results[0].changes)
+    rows = [
+        (
+            result.plan.name,
+            result.sources,
+            duration(result.seconds) if result.seconds else "none kept",
+            *("{:+.1f} ± {:.1f}".format(*change) if (change := result.changes.get(name)) else "" for name in measures),
+            result.outcome + (f" ({result.limiting})" if result.limiting else ""),
+        )
+        for result in tuning.results
+    ]
+    table(["plan", "sources", "each kept", *measures, "outcome"], rows)
+    say("Changes against exact, with 95% intervals: agreement and recall in points, the others in percent.")
+    if tuning.plan.name == "exact" and any(result.outcome != "failed" for result in tuning.results[1:]):
+        say("The samples were too few to tell. A longer --time-limit, or fewer plans, may find a faster one.")
+    say(f"`run` now defaults to the plan {tuning.plan.name}, for this recipe, size and engine.")

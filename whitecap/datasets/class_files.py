@@ -23,10 +23,12 @@ HEADINGS = {
 }
 COLUMN_OF = {heading: column for column, headings in HEADINGS.items() for heading in headings}
 # Tables without headings, told by the form of every row.
-LISTS = (
-    re.compile(r"(?P<id>\d+)\s+(?P<name>.+?)\s+(?P<r>\d+)\s+(?P<g>\d+)\s+(?P<b>\d+)"),  # RUGD
-    re.compile(r"(?P<name>[^:]+):(?P<colour>[\d, ]*):[^:]*:[^:]*"),  # CVAT's labelmap.txt
-)
+LISTS = {
+    # RUGD's colour map
+    re.compile(r"(?P<id>\d+)\s+(?P<name>.+?)\s+(?P<r>\d+)\s+(?P<g>\d+)\s+(?P<b>\d+)"): "{id} {name} {r} {g} {b}",
+    # CVAT's labelmap.txt
+    re.compile(r"(?P<name>[^:]+):(?P<colour>[\d, ]*):[^:]*:[^:]*"): "{name}:{r},{g},{b}::",
+}
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")
 Row = dict[str, str]
 
@@ -57,11 +59,28 @@ def classes_csv(table: ClassTable) -> str:
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(["id", "name", "colour", "role", "noun", "ade20k"])
     for one in table:
-        colour = f"#{bytes(one.colour).hex()}" if one.colour else ""
-        cells = [one.name, colour, one.role, one.noun, "|".join(one.ade20k)]
+        cells = [one.name, _hex(one.colour), one.role, one.noun, "|".join(one.ade20k)]
         # The apostrophe keeps a spreadsheet from running the cell as a formula.
         writer.writerow([one.id, *("'" * cell.startswith(FORMULA_STARTS) + cell for cell in cells)])
     return text.getvalue()
+
+
+def table_with_rows_for(path: Path, added: list[LabelClass]) -> str:
+    """A table's own text, with rows in its own form for more classes."""
+    text = path.read_text("utf-8-sig").rstrip("\r\n") + "\n"
+    for one in added:
+        r, g, b = one.colour or ("", "", "")
+        cells = {"id": one.id, "name": one.name, "r": r, "g": g, "b": b, "role": one.role, "colour": _hex(one.colour)}
+        if forms := [row for form, row in LISTS.items() if form.fullmatch(text.splitlines()[-1].strip())]:
+            text += forms[0].format(**cells) + "\n"
+        else:
+            _, delimiter, columns = _headings(text.splitlines())
+            text += delimiter.join(str(cells.get(column or "", "")) for column in columns) + "\n"
+    return text
+
+
+def _hex(colour: Colour | None) -> str:
+    return f"#{bytes(colour).hex()}" if colour else ""
 
 
 def _rows(text: str) -> list[Row]:
@@ -70,11 +89,16 @@ def _rows(text: str) -> list[Row]:
     for form in LISTS:
         if entries and all(matches := [form.fullmatch(entry) for entry in entries]):
             return [match.groupdict() for match in matches if match]
+    start, delimiter, columns = _headings(lines)
+    return _under(columns, _cells("\n".join(lines[start + 1 :]), delimiter))
+
+
+def _headings(lines: list[str]) -> tuple[int, str, list[str | None]]:
     for start, line in enumerate(lines):  # a title may stand above the headings
         for delimiter in ",;\t|":
             columns = [COLUMN_OF.get(readable(cell)) for cell in _cells(line, delimiter)[0]] if line else []
             if "name" in columns and (len(set(columns) - {None}) > 1 or (len(columns) == 1 and line.isalpha())):
-                return _under(columns, _cells("\n".join(lines[start + 1 :]), delimiter))
+                return start, delimiter, columns
     raise ValueError("no row has the headings 'id' and 'name', or 'name' and 'colour'.")
 
 

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cache
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -44,7 +44,7 @@ class File(NamedTuple):
 
     @property
     def split(self) -> str | None:
-        return next((SPLITS[word] for part in self.place if (word := _split_word(part)) in SPLITS), None)
+        return split_of(self.place)
 
 
 def find_files(root: Path, kind: Kind | None = None) -> tuple[list[File], list[File]]:
@@ -65,11 +65,11 @@ def find_files(root: Path, kind: Kind | None = None) -> tuple[list[File], list[F
 def pair_up(masks: list[File], photos: list[File]) -> list[tuple[File, File | None]]:
     by_stem: dict[tuple[tuple[str, ...], str], list[File]] = {}
     for photo in _without_companions(photos):
-        for stem in {photo.stem, _without_ending(photo.stem, "photo")}:
+        for stem in {photo.stem, without_ending(photo.stem, "photo")}:
             by_stem.setdefault((photo.place, stem), []).append(photo)
     pairs = []
     for mask in _without_companions(masks):
-        stems = mask.stem, _without_ending(mask.stem, "mask")
+        stems = mask.stem, without_ending(mask.stem, "mask")
         matches = by_stem.get((mask.place, stems[0])) or by_stem.get((mask.place, stems[1])) or []
         if len(matches) > 1:
             raise WhitecapError(
@@ -91,8 +91,9 @@ def kind_of(folder_name: str) -> Kind | None:
     return next((kind for kind, pattern in FOLDERS if re.search(pattern, words)), None)
 
 
-def _split_word(folder_name: str) -> str:
-    return folder_name.lower().rstrip("0123456789_-")  # train2017
+def split_of(folders: Iterable[str]) -> str | None:
+    words = (name.lower().rstrip("0123456789_-") for name in folders)  # train2017
+    return next((SPLITS[word] for word in words if word in SPLITS), None)
 
 
 def _walk(root: Path) -> Iterator[tuple[Path, tuple[str, ...], list[str]]]:
@@ -117,7 +118,7 @@ def _sorted_by_name(files: list[File]) -> tuple[list[File], list[File]]:
     return masks, sorted(set(files) - set(masks))
 
 
-def _without_ending(stem: str, kind: str) -> str:
+def without_ending(stem: str, kind: str) -> str:
     lower = stem.lower()
     return next((stem[: -len(ending)] for ending in ENDINGS[kind] if lower.endswith(ending)), stem)
 

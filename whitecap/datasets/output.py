@@ -14,22 +14,26 @@ from PIL import Image
 from whitecap.arrays import Mask, Photo
 from whitecap.datasets.class_files import classes_csv
 from whitecap.datasets.classes import ClassTable
+from whitecap.datasets.mirror import MARKED, Mirror
 from whitecap.datasets.sample import Record, Sample
+from whitecap.datasets.sources import Source
 from whitecap.errors import WhitecapError
-from whitecap.files import PARTIAL, whole_file, write_whole
+from whitecap.files import PARTIAL, make_folder, whole_file, write_whole
 
 FORMAT = 1
 RUN_FILE, RECORDS_FILE, LOCK_FILE = "run.json", "samples.jsonl", ".lock"
 # In the order of writing. Loaders list images, so an image comes last and always has its mask.
 PICTURES = {"condition": "conditions", "mask": "masks", "image": "images"}
-OUR_FILE = re.compile(r"([\w-]+-[0-9a-f]{12}-\d{3,})\.png(\.partial)?")
+OUR_FILE = re.compile(r"[\w-]+-[0-9a-f]{12}-\d{3,}\.png(\.partial)?")
 
 
 class OutputFolder:
     """`identity` is what must not differ between two runs into one folder."""
 
-    def __init__(self, path: Path, identity: Record, keep_conditions: bool) -> None:
-        self.path = path
+    def __init__(
+        self, path: Path, identity: Record, keep_conditions: bool = False, mirror: Mirror | None = None
+    ) -> None:
+        self.path, self._mirror = path, mirror
         self._identity, self._keep_conditions = json.loads(json.dumps(identity)), keep_conditions
         self._refuse_strangers()
 
@@ -45,7 +49,7 @@ class OutputFolder:
 
     @contextmanager
     def writing(self, facts: Record, classes: ClassTable) -> Iterator[None]:
-        self.path.mkdir(parents=True, exist_ok=True)
+        make_folder(self.path)
         lock = FileLock(self.path / LOCK_FILE, timeout=0)
         try:
             lock.acquire()
@@ -54,34 +58,42 @@ class OutputFolder:
         try:
             self._refuse_strangers()
             earlier = read_run(self.path) if (self.path / RUN_FILE).exists() else {}
-            self._write_run({"format": FORMAT, **facts, "seconds": earlier.get("seconds", {}), **self._identity})
+            self._write_run({**facts, "format": FORMAT, "seconds": earlier.get("seconds", {}), **self._identity})
             write_whole(self.path / "classes.csv", classes_csv(classes).encode())
+            for name, text in self._mirror.table_files().items() if self._mirror else ():
+                write_whole(self.path / name, text.encode())
             self._drop_unfinished()
             yield
         finally:
             lock.release()
 
-    def add(self, sample: Sample) -> Record:
-        record: Record = sample.record() | {"image": None, "mask": None}
-        files = {}
+    def add(self, sample: Sample, source: Source) -> None:
+        files: dict[str, tuple[str, bytes]] = {}
         for kind, folder in PICTURES.items() if sample.status == "kept" else ():
             picture = getattr(sample, kind)
-            if picture is not None and (kind != "condition" or self._keep_conditions):
-                record[kind] = f"{folder}/{sample.name}.png"
-                files[self.path / record[kind]] = _png(picture)
+            if picture is not None and (self._keep_conditions if kind == "condition" else not self._mirror):
+                files[kind] = f"{folder}/{sample.name}.png", _png(picture)
+        if self._mirror and sample.image is not None and sample.mask is not None:
+            files |= self._mirror.files(source, sample.variant, sample.image, sample.mask)
+        paths = {kind: path for kind, (path, _) in files.items()}
+        self.store(sample.record() | {"image": None, "mask": None} | paths, dict(files.values()))
+
+    def store(self, record: Record, files: Mapping[str, bytes]) -> None:
+        for file in files:
+            if (self.path / file).exists() or ".." in Path(file).parts or Path(file).is_absolute():
+                raise WhitecapError(f"{record['source']} would overwrite {file}, or write outside {self.path}.")
         try:
-            for path, data in files.items():
-                path.parent.mkdir(exist_ok=True)
-                write_whole(path, data)
+            for file, data in files.items():
+                make_folder((self.path / file).parent)
+                write_whole(self.path / file, data)
             with (self.path / RECORDS_FILE).open("ab") as log:
                 log.write(_line(record))
                 log.flush()
                 os.fsync(log.fileno())
-        except BaseException:  # a full disk, or Ctrl-C; after a kill, the next run does this
-            for path in reversed(files):
-                path.unlink(missing_ok=True)
+        except OSError:  # a full disk; after a kill, the next run does this
+            for file in reversed(list(files)):
+                (self.path / file).unlink(missing_ok=True)
             raise
-        return record
 
     def add_seconds(self, by_stage: Mapping[str, float]) -> None:
         run = read_run(self.path)
@@ -113,15 +125,18 @@ class OutputFolder:
                 )
 
     def _drop_unfinished(self) -> None:
-        names = set()
+        """Only files with names that a run gives are deleted. Whatever else users put here stays."""
+        recorded: set[str | None] = set()
         with whole_file(self.path / RECORDS_FILE) as log:
             for record in self.finished():
-                names.add(record["name"])
+                recorded.update(record.get(kind) for kind in PICTURES)
                 log.write(_line(record))
-        for folder in reversed(PICTURES.values()):
-            for path in (self.path / folder).glob("*"):
-                if (ours := OUR_FILE.fullmatch(path.name)) and (ours[2] or ours[1] not in names):
-                    path.unlink()
+        mirrors = self._identity["settings"]["layout"] == "source"
+        patterns = ["**/*"] if mirrors else [f"{folder}/*" for folder in PICTURES.values()]
+        for path in [path for pattern in patterns for path in self.path.glob(pattern)]:
+            is_ours = OUR_FILE.fullmatch(path.name) or (mirrors and MARKED.search(path.name))
+            if is_ours and path.is_file() and path.relative_to(self.path).as_posix() not in recorded:
+                path.unlink()
 
 
 def read_run(folder: Path) -> Record:
@@ -147,8 +162,8 @@ def _line(record: Record) -> bytes:
     return json.dumps(record).encode() + b"\n"
 
 
-def _png(picture: Photo | Mask) -> memoryview:
+def _png(picture: Photo | Mask) -> bytes:
     file = io.BytesIO()
     # Higher levels take several times as long on a photo, for a file that is a tenth smaller.
     Image.fromarray(picture).save(file, "PNG", compress_level=1)
-    return file.getbuffer()
+    return file.getvalue()

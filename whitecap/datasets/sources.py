@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,13 +20,27 @@ MOST_PIXELS = 50_000_000
 LARGEST_FILE = 256 << 20  # bytes
 
 
+class Drawing(Protocol):
+    """A mask that is stored as outlines."""
+
+    def draw(self) -> Mask: ...
+
+    def read_bytes(self) -> bytes:
+        """What it is drawn from."""
+
+
 @dataclass(frozen=True, slots=True)
 class Source:
     """`name` identifies it in records and seeds. Arrays are (H, W) ids and (H, W, 3) RGB bytes."""
 
     name: str
-    mask: Path | NDArray[Any]
+    mask: Path | NDArray[Any] | Drawing
     photo: Path | NDArray[Any] | None = None
+
+    def __post_init__(self) -> None:
+        for field in ("mask", "photo"):
+            if isinstance(value := getattr(self, field), str):
+                object.__setattr__(self, field, Path(value))
 
 
 def read_mask(source: Source, table: ClassTable) -> Mask:
@@ -51,15 +65,15 @@ def read_photo(source: Source) -> Photo | None:
 
 
 @contextmanager
-def opened(picture: Path | NDArray[Any]) -> Iterator[Image.Image]:
-    if isinstance(picture, np.ndarray):
-        yield _from_array(picture)
+def opened(picture: Path | NDArray[Any] | Drawing) -> Iterator[Image.Image]:
+    if not isinstance(picture, Path):
+        yield _from_array(picture if isinstance(picture, np.ndarray) else picture.draw())
         return
     too_large = WhitecapError(
         f"{picture} is past the limit of {MOST_PIXELS // 10**6} megapixels and {LARGEST_FILE >> 20} MB."
     )
     try:
-        if Path(picture).stat().st_size > LARGEST_FILE:
+        if picture.stat().st_size > LARGEST_FILE:
             raise too_large
         warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # our own limit is lower
         with Image.open(picture) as image:
@@ -80,6 +94,10 @@ def _from_array(array: NDArray[Any]) -> Image.Image:
     raise WhitecapError(f"An array of {array.dtype} {array.shape} is neither (H, W) ids nor (H, W, 3) bytes.")
 
 
+def upright_size(photo: Image.Image) -> Size:
+    return Size(*(photo.size[::-1] if _orientation(photo) > 4 else photo.size))
+
+
 def _orientation(image: Image.Image) -> int:
     # The base method, as PNG's own decodes the whole image in search of a late EXIF block.
     found = Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1)
@@ -90,8 +108,7 @@ def _fitted_to_photo(mask: Image.Image, mask_orientation: int, source: Source) -
     """Some labelling tools show a photo as stored and some as EXIF turns it. The size tells which."""
     assert source.photo is not None
     with opened(source.photo) as photo:
-        orientation, stored = _orientation(photo), photo.size
-    upright = stored[::-1] if orientation > 4 else stored
+        orientation, stored, upright = _orientation(photo), photo.size, upright_size(photo)
     if orientation not in (1, mask_orientation) and mask.size == stored:
         if upright == stored:
             raise WhitecapError(
@@ -101,5 +118,5 @@ def _fitted_to_photo(mask: Image.Image, mask_orientation: int, source: Source) -
         mask.getexif()[ExifTags.Base.Orientation] = orientation
         return ImageOps.exif_transpose(mask)
     if mask.size != upright:
-        raise WhitecapError(f"{source.name} is {Size(*mask.size)}, but its photo is {Size(*upright)}.")
+        raise WhitecapError(f"{source.name} is {Size(*mask.size)}, but its photo is {upright}.")
     return mask

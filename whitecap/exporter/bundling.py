@@ -1,6 +1,7 @@
 """`export`: checkpoints in, a verified bundle out. The bundle appears whole or not at all."""
 
 import hashlib
+import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,17 +19,19 @@ from whitecap.errors import WhitecapError
 from whitecap.exporter.checkpoints import load_diffusion
 from whitecap.exporter.cut_checker import cut_checker
 from whitecap.exporter.cut_clipseg import cut_clipseg
-from whitecap.exporter.cut_diffusion import cut_diffusion
+from whitecap.exporter.cut_diffusion import cut_diffusion, cut_small_decoder
 from whitecap.exporter.eager import Tracer
-from whitecap.exporter.hub import Checkpoint, quieten_libraries
+from whitecap.exporter.hub import Checkpoint, NotFetchedError, quieten_libraries
 from whitecap.exporter.onnx_writer import describe, write_graph
 from whitecap.exporter.own_segmenter import adopt_segmenter
-from whitecap.files import PARTIAL, sha256_of
+from whitecap.files import PARTIAL, sha256_of, sync_folder
 from whitecap.progress import Progress, track
 from whitecap.recipes import STARTERS
 from whitecap.recipes.schema import Models, Recipe
 from whitecap.runtime.prompts import check_recipe_prompts
 from whitecap.runtime.tokenizer import FILTER_TOKENIZER, TEXT_TOKENIZER, Tokenizer
+
+MAIN_JUDGE = {"generate": "checker", "repaint": "filter"}
 
 
 def export_bundle(recipe: Recipe, models: Models, out: Path, precision: Precision, progress: Progress) -> Bundle:
@@ -41,13 +44,11 @@ def export_bundle(recipe: Recipe, models: Models, out: Path, precision: Precisio
         progress("Loading checkpoints", 1, 1)
 
         progress("Comparing segments with checkpoints", 0, 1)
-        filter_spec, graphs = _add_filter(models.filter, tracer, folder) if models.filter else (None, [])
-        if models.checker:
-            cut_checker(Checkpoint.named("--checker", models.checker), tracer)
+        companions = Companions(recipe, models, tracer, folder)
         denoiser = cut_diffusion(diffusion, tracer)
         progress("Comparing segments with checkpoints", 1, 1)
 
-        graphs += _write_graphs(tracer, precision, folder, progress)
+        graphs = companions.adopted + _write_graphs(tracer, precision, folder, progress)
         networks = Networks(open_engine("cpu", folder), folder, graphs)
         for graph in track(graphs, "Comparing graphs with segments", progress):
             networks.load([graph.name])
@@ -57,11 +58,12 @@ def export_bundle(recipe: Recipe, models: Models, out: Path, precision: Precisio
         manifest = Manifest(
             whitecap=__version__,
             recipe=recipe,
-            models=models,
+            models=companions.models,
+            notices=tuple(companions.notices),
             starter=Path(models.base).resolve().is_relative_to(STARTERS.resolve()),
             noise_schedule=diffusion.noise_schedule,
             palette=diffusion.palette,
-            filter=filter_spec,
+            filter=companions.filter,
             denoiser=denoiser,
             graphs=tuple(_with_digest(graph, files) for graph in graphs),
             files=files,
@@ -70,13 +72,33 @@ def export_bundle(recipe: Recipe, models: Models, out: Path, precision: Precisio
     return Bundle(out, manifest, manifest.digest())
 
 
-def _add_filter(name: str, tracer: Tracer, folder: Path) -> tuple[FilterSpec, list[Graph]]:
-    if name.lower().endswith(".onnx"):
-        spec, graph = adopt_segmenter(Path(name), folder)
-        return spec, [graph]
-    tile, tokenizer = cut_clipseg(Checkpoint.named("--filter", name), tracer)
-    _save_tokenizer(tokenizer, folder / FILTER_TOKENIZER)
-    return FilterSpec(tile=tile, classes=None), []
+class Companions:
+    """Adds the models beside the diffusion model. A recipe's own spare one may fail to download."""
+
+    def __init__(self, recipe: Recipe, models: Models, tracer: Tracer, folder: Path) -> None:
+        self.models, self._tracer, self._folder = models, tracer, folder
+        self.filter: FilterSpec | None = None
+        self.adopted: list[Graph] = []
+        self.notices: list[str] = []
+        for key, add in (("filter", self._add_filter), ("checker", cut_checker), ("decoder", cut_small_decoder)):
+            if (name := getattr(models, key)) is None:
+                continue
+            try:
+                add(Checkpoint.named(f"--{key}", name), tracer)
+            except NotFetchedError as error:
+                if key == MAIN_JUDGE[recipe.method] or name != getattr(recipe.models, key):
+                    raise
+                self.models = self.models.model_copy(update={key: None})
+                self.notices.append(f"The bundle has no {key}, and works without. {error}")
+
+    def _add_filter(self, checkpoint: Checkpoint, tracer: Tracer) -> None:
+        if checkpoint.location.lower().endswith(".onnx"):
+            self.filter, graph = adopt_segmenter(Path(checkpoint.location), self._folder)
+            self.adopted.append(graph)
+        else:
+            tile, tokenizer = cut_clipseg(checkpoint, tracer)
+            _save_tokenizer(tokenizer, self._folder / FILTER_TOKENIZER)
+            self.filter = FilterSpec(tile=tile, classes=None)
 
 
 def _write_graphs(tracer: Tracer, precision: Precision, folder: Path, progress: Progress) -> list[Graph]:
@@ -117,8 +139,12 @@ def _staged(out: Path) -> Iterator[Path]:
         for part in ("graphs", "proofs", "tokenizers"):
             (folder / part).mkdir(parents=True)
         yield folder
+        for path in folder.glob("*/*"):
+            with path.open("r+b") as file:
+                os.fsync(file.fileno())
         if out.exists():
             out.rmdir()
         folder.rename(out)
+        sync_folder(out.parent)
     finally:
         shutil.rmtree(folder, ignore_errors=True)

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from diffusers import AutoencoderTiny
 from numpy.typing import NDArray
 
 from whitecap.arrays import CELL
@@ -12,8 +13,10 @@ from whitecap.errors import WhitecapError
 from whitecap.exporter import segments as cut
 from whitecap.exporter.checkpoints import Diffusion
 from whitecap.exporter.eager import Arrays, Tracer
+from whitecap.exporter.hub import Checkpoint
 from whitecap.exporter.layers import use_fast_layers
 from whitecap.exporter.onnx_writer import PROOF_EXTENTS
+from whitecap.runtime.autoencoder import SMALL_DECODER
 from whitecap.runtime.denoiser import run_segments
 
 TOLERANCE = 2e-4  # both sides are fp32 torch, and differ only in the order of their sums
@@ -84,3 +87,15 @@ def _untouched(models: Diffusion, given: dict[str, torch.Tensor]) -> dict[str, t
         "pixels": models.vae.decode(given["latent"][:1, :4] / scale).sample,
         "latent": models.vae.encode(given["pixels"]).latent_dist.mean * scale,
     }
+
+
+@torch.no_grad()
+def cut_small_decoder(checkpoint: Checkpoint, tracer: Tracer) -> None:
+    model, shape = (
+        checkpoint.model(AutoencoderTiny),
+        (1, 4, *(PROOF_EXTENTS[side] // CELL for side in ("height", "width"))),
+    )
+    latent = np.random.default_rng(0).standard_normal(shape, np.float32)
+    wanted = model.decode(torch.from_numpy(latent) / model.config.scaling_factor).sample
+    tracer.segments[SMALL_DECODER] = cut.VaeDecoder(model)
+    require_match("small decoder", tracer(SMALL_DECODER, latent=latent)["pixels"], wanted)

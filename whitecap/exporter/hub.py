@@ -16,6 +16,10 @@ from whitecap.errors import WhitecapError
 HUB_ID = re.compile(r"(\w[\w.-]*/[\w.-]+)(?:/([^@]+))?(?:@(.+))?")  # owner/name[/folder][@revision]
 
 
+class NotFetchedError(WhitecapError):
+    """An export goes on if it can do without the model."""
+
+
 @dataclass(frozen=True)
 class Checkpoint:
     flag: str  # the option that names it, for messages
@@ -62,7 +66,7 @@ class Checkpoint:
             cause = str(error).strip().partition("\n")[0]
             if Path(self.location).exists():
                 raise WhitecapError(f"{self.flag} {self.location} could not be loaded: {cause}") from error
-            raise WhitecapError(
+            raise NotFetchedError(
                 f"{self.location} is not a folder here and could not be fetched from the Hub. "
                 f"Download it on a connected machine (hf download {self.location} --local-dir FOLDER) "
                 f"and pass the folder: {self.flag} {Path('FOLDER', self.folder)}"

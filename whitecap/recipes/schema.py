@@ -23,6 +23,7 @@ class Models(Section):
     lora: Phrase | None = None
     filter: Phrase | None = None
     checker: Phrase | None = None
+    decoder: Phrase | None = None
 
 
 class Sampler(Section):

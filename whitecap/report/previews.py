@@ -3,7 +3,7 @@
 import io
 import json
 from base64 import b64encode
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -62,6 +62,12 @@ def read_previews(folder: Path) -> Iterator[Record]:
             continue
         latest[preview["name"], preview["index"]] = preview
     yield from latest.values()
+
+
+def merge_previews(shards: Sequence[Path], out: Path) -> None:
+    previews = [preview for shard in shards for preview in read_previews(shard)]
+    kept, rejected = ([one for one in previews if (one["reason"] is None) == kind][:MOST] for kind in (True, False))
+    (out / FILE).write_text("\n".join(map(json.dumps, kept + rejected)))
 
 
 def overlay_colours(table: ClassTable) -> dict[int, Colour]:

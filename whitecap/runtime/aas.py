@@ -9,7 +9,9 @@ import numpy as np
 from whitecap.arrays import Floats
 from whitecap.recipes.schema import Annealing
 from whitecap.runtime.noise import Draw, normal
-from whitecap.runtime.schedulers import Solver, Step, guide
+from whitecap.runtime.overlap import one_ahead
+from whitecap.runtime.plans import Course
+from whitecap.runtime.schedulers import Step, guide
 
 # Latents (B, 4, h, w), embeddings (K, B, 77, width), the step and lambda to predictions (K, B, 4, h, w).
 Denoise = Callable[[Floats, Floats, Step, float], Floats]
@@ -19,7 +21,7 @@ Denoise = Callable[[Floats, Floats, Step, float], Floats]
 class State:
     z: Floats  # after the step
     s: Floats | None  # (B,), as used in the step
-    cod: Floats | None  # (B,); None where it was not probed
+    cod: Floats | None  # (B,); None where it cannot matter
 
 
 def gamma(t: float, c: Annealing) -> float:
@@ -31,53 +33,59 @@ def control_scale(g: float, c: Annealing) -> float:
 
 
 def discrepancy(first: Floats, second: Floats, c: Annealing) -> Floats:
-    squares = np.square(first - second).reshape(len(first), -1)
-    cod: Floats = np.sqrt(squares.sum(1) if c.norm == "l2" else squares.mean(1))
-    return cod
+    return _length(first - second) / (1 if c.norm == "l2" else math.sqrt(first[0].size))
 
 
 def next_noise_scale(s: Floats, cod: Floats, c: Annealing) -> Floats:
     return np.clip(s + c.gain * (c.cod_target - cod), c.s_min, c.s_max)
 
 
-def perturbed(
-    y_p: Floats, y_u: Floats, s: Floats, seeds: Sequence[int], step: Step, c: Annealing, probe: bool
-) -> list[Floats]:
-    """The negative and positive embeddings, then the two probes if asked for."""
+def estimated_cod(sensitivity: Floats, a: Floats, y: Floats) -> Floats:
+    """Two probes would differ by a (n_1 - n_2), whose length is a sqrt(2 size)."""
+    return sensitivity * a * math.sqrt(2 * y[0].size)
 
-    def noise(draw: Draw) -> Floats:
-        return np.stack([normal(seed, step.index, draw, y_p.shape[1:]) for seed in seeds])
 
-    g = gamma(step.t, c)
-    a = s[:, None, None] * math.sqrt(1 - g)
-    y_p, y_u = math.sqrt(g) * y_p, math.sqrt(g) * y_u
-    a_n = a * noise(Draw.N) if g < 1 else 0
-    branches = [y_u + a_n + c.sigma_r * noise(Draw.E_U), y_p - a_n + c.sigma_r * noise(Draw.E_P)]
-    return branches + [y_p + a * noise(draw) for draw in (Draw.N_1, Draw.N_2) if probe]
+def draws_for(g: float, guided: bool, probed: bool) -> list[Draw]:
+    return [Draw.E_P, *[Draw.N] * (g < 1), *[Draw.E_U] * guided, *[Draw.N_1, Draw.N_2] * probed]
+
+
+def perturbed(y_p: Floats, y_u: Floats, g: float, a: Floats, noise: dict[Draw, Floats], c: Annealing) -> list[Floats]:
+    """The negative embedding, the positive one and the two probes, each if its noise was drawn."""
+    y_p, y_u, a = math.sqrt(g) * y_p, math.sqrt(g) * y_u, a[:, None, None]
+    a_n = a * noise[Draw.N] if g < 1 else 0
+    negative = [y_u + a_n + c.sigma_r * noise[Draw.E_U]] if Draw.E_U in noise else []
+    probes = [y_p + a * noise[draw] for draw in (Draw.N_1, Draw.N_2) if draw in noise]
+    return [*negative, y_p - a_n + c.sigma_r * noise[Draw.E_P], *probes]
 
 
 def sample(
-    denoise: Denoise,
-    z: Floats,
-    y_p: Floats,
-    y_u: Floats,
-    seeds: Sequence[int],
-    steps: Sequence[Step],
-    solver: Solver,
-    w: float,
-    c: Annealing,
+    denoise: Denoise, z: Floats, y_p: Floats, y_u: Floats, seeds: Sequence[int], course: Course, c: Annealing
 ) -> Iterator[State]:
-    s = np.full(len(z), c.s_start, np.float32)
-    for step, following in zip(steps, [*steps[1:], None], strict=True):
-        # `s` is multiplied by sqrt(1 - gamma), so a probe matters only if the next gamma is below 1.
-        probe = c.enabled and following is not None and gamma(following.t, c) < 1
-        if c.enabled:
-            y, lam = perturbed(y_p, y_u, s, seeds, step, c, probe), control_scale(gamma(step.t, c), c)
-        else:
-            y, lam = [y_u, y_p], 1.0
-        negative, positive, *probes = denoise(z, np.stack(y), step, lam)
-        z = solver.advance(z, guide(negative, positive, w), step)
-        cod = discrepancy(probes[0], probes[1], c) if probe else None
+    solver, s, sensitivity = course.solver(), np.full(len(z), c.s_start, np.float32), None
+    gammas = [gamma(step.t, c) if c.enabled else 1.0 for step in course.steps]
+    # `s` is multiplied by sqrt(1 - gamma), so COD matters only while the next gamma is below 1.
+    steers = [following < 1 for following in [*gammas[1:], 1]]
+
+    def noise_for(step: Step) -> dict[Draw, Floats]:
+        probed = steers[step.index] and not course.plan.estimate_cod
+        draws = draws_for(gammas[step.index], course.is_guided(step), probed) if c.enabled else []
+        return {draw: np.stack([normal(seed, step.index, draw, y_p.shape[1:]) for seed in seeds]) for draw in draws}
+
+    for step, g, noise in zip(course.steps, gammas, one_ahead(noise_for, course.steps), strict=True):
+        a, guided, cod = s * math.sqrt(1 - g), course.is_guided(step), None
+        y = perturbed(y_p, y_u, g, a, noise, c) if c.enabled else [*[y_u] * guided, y_p]
+        eps = denoise(z, np.stack(y), step, control_scale(g, c) if c.enabled else 1.0)
+        z = solver.advance(z, guide(eps[0], eps[1], course.w) if guided else eps[0], step)
+        if Draw.N_1 in noise:
+            cod = discrepancy(eps[-2], eps[-1], c)
+        elif steers[step.index]:
+            if sensitivity is None and guided:  # the first step's two branches are a probe that costs nothing
+                sensitivity = discrepancy(eps[0], eps[1], c) / (_length(y[0] - y[1]) + 1e-12)
+            cod = None if sensitivity is None else estimated_cod(sensitivity, a, y_p)
         yield State(z, s if c.enabled else None, cod)
         if cod is not None:
             s = next_noise_scale(s, cod, c)
+
+
+def _length(rows: Floats) -> Floats:
+    return np.asarray(np.linalg.norm(rows.reshape(len(rows), -1), axis=1))

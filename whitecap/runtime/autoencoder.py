@@ -6,6 +6,8 @@ from whitecap.arrays import Floats, Photo
 from whitecap.engines.networks import Runner
 from whitecap.errors import WhitecapError
 
+SMALL_DECODER = "vae_small_decoder"
+
 
 class NotFiniteError(WhitecapError):
     """It fails one sample, not the run."""
@@ -32,7 +34,11 @@ def encode(run: Runner, pixels: Floats) -> Floats:
     return latent
 
 
-def decode(run: Runner, latent: Floats) -> Floats:
+def decoder_for(small: bool) -> str:
+    return SMALL_DECODER if small else "vae_decoder"
+
+
+def decode(run: Runner, latent: Floats, small: bool = False) -> Floats:
     """One at a time: the decoder's activations are the peak of device memory."""
-    pixels: Floats = run("vae_decoder", latent=finite(latent, "latent")[None])["pixels"][0]
+    pixels: Floats = run(decoder_for(small), latent=finite(latent, "latent")[None])["pixels"][0]
     return pixels

@@ -6,8 +6,11 @@ import numpy as np
 
 from whitecap.arrays import Floats
 from whitecap.engines.base import Tensor
-from whitecap.engines.networks import Runner
+from whitecap.engines.networks import Networks, Runner
 from whitecap.runtime.schedulers import Step
+
+# The UNet's outermost way from latent to prediction. What feeds it from deeper down changes slowly.
+SHALLOW = ("unet_stem", "unet_last")
 
 
 def run_segments(run: Runner, segments: Iterable[str], given: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -18,20 +21,42 @@ def run_segments(run: Runner, segments: Iterable[str], given: Mapping[str, Tenso
 
 
 class Denoiser:
-    """For one batch of samples. `fixed` holds what stays the same at every step."""
+    """For one batch of latents, step after step. `fixed` holds what stays the same throughout.
 
-    def __init__(self, run: Runner, segments: Iterable[str], **fixed: Tensor) -> None:
-        self._run, self._segments, self._fixed = run, tuple(segments), fixed
+    All segments run at every `refresh`-th call, and in between only the shallow ones. If other
+    denoisers take turns with this one, it must be `interleaved`: they overwrite the device's buffers.
+    """
+
+    def __init__(
+        self, networks: Networks, segments: Iterable[str], refresh: int, interleaved: bool = False, **fixed: Tensor
+    ) -> None:
+        self._networks, self._segments, self._fixed = networks, tuple(segments), fixed
+        self._refresh, self._interleaved = refresh, interleaved
+        self._deep: dict[str, Tensor] = {}
+        self._rows = self._age = 0  # of the deep features: branches, and calls served
 
     def __call__(self, latent: Floats, text: Floats, step: Step, control_scale: float = 1.0) -> Floats:
         """`text` is (branches, samples, 77, width), and the result (branches, samples, 4, h, w)."""
         branches, samples = text.shape[:2]
-        given = {
+        given = self._fixed | {
             "latent": latent,
             "text": text.reshape(-1, *text.shape[2:]),
             "sample_of_branch": np.tile(np.arange(samples), branches),
             "timestep": np.array([step.timestep]),
             "control_scale": np.array([control_scale]),
         }
-        prediction: Floats = run_segments(self._run, self._segments, self._fixed | given)["prediction"]
+        if branches == self._rows and self._age < self._refresh:
+            tensors = run_segments(self._networks, SHALLOW, self._deep | given)
+        else:
+            tensors = run_segments(self._networks, self._segments, given)
+            self._deep, self._rows, self._age = self._reusable(tensors) if self._refresh > 1 else {}, branches, 0
+        self._age += 1
+        prediction: Floats = tensors["prediction"]
         return prediction.reshape(branches, samples, *prediction.shape[1:])
+
+    def _reusable(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        stem, last = (self._networks.graphs[name] for name in SHALLOW)
+        names = [name for name, spec in last.inputs.items() if spec.on_device and name not in stem.outputs]
+        return {
+            name: self._networks.engine.fetch(tensors[name]) if self._interleaved else tensors[name] for name in names
+        }

@@ -9,7 +9,6 @@ from whitecap.arrays import CELL, Floats, Photo, Size
 from whitecap.bundle import Bundle
 from whitecap.datasets.dataset import Dataset
 from whitecap.datasets.sample import Record, Sample, TurnedDown
-from whitecap.datasets.sources import Source
 from whitecap.engines.networks import Networks
 from whitecap.progress import Progress
 from whitecap.recipes.schema import GenerateRecipe
@@ -19,13 +18,16 @@ from whitecap.runtime.check.checker import Checker
 from whitecap.runtime.condition import paint_condition
 from whitecap.runtime.denoiser import Denoiser
 from whitecap.runtime.layout import DRAWN_ROLES, Layout, lay_out, nearest_in_aspect
-from whitecap.runtime.method import Advance, Task
+from whitecap.runtime.method import Pace, Task
 from whitecap.runtime.noise import Draw, generator, normal
 from whitecap.runtime.palette import colour_for
+from whitecap.runtime.plans import Course
 from whitecap.runtime.prompts import check_longest_prompt, check_recipe_prompts, prompt_for
-from whitecap.runtime.schedulers import Solver, schedule
 from whitecap.runtime.settings import Settings
 from whitecap.runtime.tokenizer import TEXT_TOKENIZER, Tokenizer
+
+LEAST_DRAWN = 0.25  # of a mask; with only boats labelled, the nearest class to every pixel is a boat
+DENOISING = 0.93  # roughly its share of a sample's time, for the progress bar
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,6 @@ class Generator:
         self.classes = dataset.ready_classes()
         self._manifest, self._recipe, self._sizes = bundle.manifest, recipe, sizes
         self._tokenizer = Tokenizer(bundle.folder / TEXT_TOKENIZER)
-        self._steps = schedule(bundle.manifest.noise_schedule, recipe.sampler.solver, recipe.sampler.steps)
         self._admitted: set[frozenset[int]] = set()
         check_recipe_prompts(recipe, self._tokenizer)
         self._checker = (
@@ -57,7 +58,7 @@ class Generator:
     def size_for(self, source: Size) -> Size:
         return nearest_in_aspect(source, self._sizes)
 
-    def admit(self, source: Source, class_ids: frozenset[int]) -> None:
+    def admit(self, class_ids: frozenset[int]) -> None:
         drawn = [one for one in self.classes.with_role(*DRAWN_ROLES) if one.id in class_ids]
         if drawn and class_ids not in self._admitted:
             for one in drawn:
@@ -71,35 +72,37 @@ class Generator:
         if self._checker:
             self._checker.start(networks, progress)
         self._negative = self._embed(self._recipe.prompt.negative)
-        return ["condition_encoder", *self._manifest.denoiser, "vae_decoder"]
+        return ["condition_encoder", *self._manifest.denoiser]
 
-    def make(self, tasks: Sequence[Task], advance: Advance) -> list[Sample]:
+    def prepare(self, task: Task) -> Brief | Sample:
+        settings, size = self._recipe.condition, self.size_for(Size.of(task.mask))
+        layout = lay_out(task.mask, task.photo, self.classes, size, settings.small_object_width)
+        if layout.drawn.mean() < LEAST_DRAWN:
+            return task.skipped(f"under {LEAST_DRAWN:.0%} of the mask has a class to draw")
+        return self._brief(task, layout)
+
+    def make(self, batch: Sequence[Brief], course: Course, pace: Pace) -> list[Sample]:
         """A sample that the check rejects is drawn again with a new seed, up to the recipe's limit."""
-        samples = self._attempt(tasks, advance)
+        samples = self._attempt(batch, course, pace)
         for attempt in range(1, self._recipe.check.attempts):
-            rows = [row for row, sample in enumerate(samples) if sample.status == "rejected" and sample.turned_down]
-            again = self._attempt([replace(tasks[row], attempt=attempt) for row in rows], lambda _: None)
-            for row, sample in zip(rows, again, strict=True):
+            rows = [row for row, sample in enumerate(samples) if sample.status == "rejected"]
+            if not rows or not pace.may_retry():
+                break
+            again = [self._brief(replace(batch[row].task, attempt=attempt), batch[row].layout) for row in rows]
+            for row, sample in zip(rows, self._attempt(again, course, pace.part(1, 0)), strict=True):
                 samples[row] = _after(samples[row], sample)
         return samples
 
-    def _attempt(self, tasks: Sequence[Task], advance: Advance) -> list[Sample]:
-        briefs = [self._brief(task) for task in tasks]
-        drawable = [brief for brief in briefs if brief]
-        states = self._denoise(drawable, advance) if drawable else []
-        made = (self._finish(brief, states, row) for row, brief in enumerate(drawable))
-        return [
-            next(made) if brief else task.skipped("the mask holds no class to draw")
-            for task, brief in zip(tasks, briefs, strict=True)
-        ]
+    def _attempt(self, briefs: Sequence[Brief], course: Course, pace: Pace) -> list[Sample]:
+        states, samples = self._denoise(briefs, course, pace.part(0, DENOISING)), []
+        for row, brief in enumerate(briefs):
+            samples.append(self._finish(brief, states, row, course.plan.small_decoder))
+            pace.part(DENOISING, 1 - DENOISING).advance(len(samples) / len(briefs))
+        return samples
 
-    def _brief(self, task: Task) -> Brief | None:
-        settings, size = self._recipe.condition, self.size_for(Size.of(task.mask))
-        layout = lay_out(task.mask, task.photo, self.classes, size, settings.small_object_width)
-        if not layout.drawn.any():
-            return None
-        rng = generator(task.seed, 0, Draw.STAND_INS)
-        condition, things = paint_condition(layout.scene(), self.classes, settings, self._manifest.palette, rng)
+    def _brief(self, task: Task, layout: Layout) -> Brief:
+        rng, palette = generator(task.seed, 0, Draw.STAND_INS), self._manifest.palette
+        condition, things = paint_condition(layout.scene(), self.classes, self._recipe.condition, palette, rng)
         prompt, styles = prompt_for(things, self._recipe.prompt, generator(task.seed, 0, Draw.DESCRIPTORS))
         return Brief(task, layout, condition, prompt, styles)
 
@@ -107,34 +110,26 @@ class Generator:
         embedding: Floats = self._networks("text_encoder", token_ids=self._tokenizer(prompt))["text_embedding"]
         return embedding
 
-    def _denoise(self, briefs: list[Brief], advance: Advance) -> list[aas.State]:
-        sampler, seeds = self._recipe.sampler, [brief.task.seed for brief in briefs]
+    def _denoise(self, briefs: Sequence[Brief], course: Course, pace: Pace) -> list[aas.State]:
         conditions = np.stack([brief.condition.transpose(2, 0, 1) for brief in briefs]) / np.float32(255)
-        shape = 4, conditions.shape[2] // CELL, conditions.shape[3] // CELL
         hint = self._networks("condition_encoder", condition=conditions)
+        denoiser = Denoiser(self._networks, self._manifest.denoiser, course.plan.refresh, **hint)
+        seeds, shape = [brief.task.seed for brief in briefs], (4, *(side // CELL for side in conditions.shape[2:]))
+        z = np.stack([normal(seed, 0, Draw.LATENT, shape) for seed in seeds])
+        y_p, y_u = np.concatenate([self._embed(brief.prompt) for brief in briefs]), self._negative.repeat(len(z), 0)
         states = []
-        for state in aas.sample(
-            Denoiser(self._networks, self._manifest.denoiser, **hint),
-            z=np.stack([normal(seed, 0, Draw.LATENT, shape) for seed in seeds]),
-            y_p=np.concatenate([self._embed(brief.prompt) for brief in briefs]),
-            y_u=self._negative.repeat(len(briefs), axis=0),
-            seeds=seeds,
-            steps=self._steps,
-            solver=Solver(self._manifest.noise_schedule, sampler.solver),
-            w=sampler.guidance,
-            c=self._recipe.annealing,
-        ):
+        for state in aas.sample(denoiser, z, y_p, y_u, seeds, course, self._recipe.annealing):
             states.append(state)
-            advance(len(states) / (len(self._steps) + 1))
+            pace.advance(len(states) / len(course.steps))
         return states
 
-    def _finish(self, brief: Brief, states: list[aas.State], row: int) -> Sample:
+    def _finish(self, brief: Brief, states: list[aas.State], row: int, small_decoder: bool) -> Sample:
         layout = brief.layout
         details: Record = {"styles": brief.styles, "objects": layout.objects}
         details |= {"s": [_rounded(one.s, row) for one in states], "cod": [_rounded(one.cod, row) for one in states]}
         sample = brief.task.sample(prompt=brief.prompt, details=details, condition=brief.condition)
         try:
-            image = layout.compose(to_photo(decode(self._networks, states[-1].z[row])))
+            image = layout.compose(to_photo(decode(self._networks, states[-1].z[row], small_decoder)))
             checked = self._checker(image, layout.label, layout.drawn) if self._checker else None
         except NotFiniteError as error:
             return replace(sample, status="failed", reason=str(error))

@@ -7,12 +7,12 @@ from scipy import ndimage
 
 from whitecap.arrays import CELL, Floats, Photo, Region, Size, resize_photo
 from whitecap.bundle import Manifest
-from whitecap.engines.networks import Runner
-from whitecap.recipes.schema import Sampler
+from whitecap.engines.networks import Networks
 from whitecap.runtime.autoencoder import decode, encode, to_photo, to_signed
 from whitecap.runtime.denoiser import Denoiser
-from whitecap.runtime.method import Advance
-from whitecap.runtime.schedulers import Solver, guide, schedule
+from whitecap.runtime.method import Pace
+from whitecap.runtime.plans import Course
+from whitecap.runtime.schedulers import Step, guide
 from whitecap.runtime.tiles import Canvas, blend, in_cells
 
 SHIFT_REACH = 4  # cells over which the VAE's colour shift is averaged
@@ -21,8 +21,8 @@ SHIFT_REACH = 4  # cells over which the VAE's colour shift is averaged
 class Inpainting:
     """What all candidates for one region share is computed here, once."""
 
-    def __init__(self, run: Runner, manifest: Manifest, photo: Photo, region: Region, tile: Size) -> None:
-        self._run, self._manifest = run, manifest
+    def __init__(self, networks: Networks, manifest: Manifest, photo: Photo, region: Region, tile: Size) -> None:
+        self._networks, self._manifest = networks, manifest
         self.canvas = Canvas.fitting(Size.of(photo), tile)
         self._pixels, self._cells = to_signed(self.canvas.photo(photo)), self.canvas.cells(region)
         self._tiles = self.canvas.tiles(self._cells)
@@ -30,37 +30,46 @@ class Inpainting:
         self.latent_shape = 4, *self._cells.shape
         masked = self._pixels * ~self._cells.repeat(CELL, 0).repeat(CELL, 1)
         self._contexts = [
-            np.concatenate([self._cells[window][None].astype(np.float32), encode(run, masked[(..., *tile)])])
+            np.concatenate([self._cells[window][None].astype(np.float32), encode(networks, masked[(..., *tile)])])
             for tile, window in zip(self._tiles, self._windows, strict=True)
         ]
 
-    def denoise(self, noise: Floats, text: Floats, sampler: Sampler, strength: float, advance: Advance) -> Floats:
-        """`noise` is (candidates, *latent_shape), and `text` the negative and positive embedding."""
-        steps = schedule(self._manifest.noise_schedule, sampler.solver, sampler.steps)
-        steps, z = steps[-max(int(len(steps) * strength), 1) :], noise
-        if strength < 1:
-            encoded = [encode(self._run, self._pixels[(..., *tile)]) for tile in self._tiles]
-            z = steps[0].alpha * blend(encoded, self._windows, np.zeros_like(noise[0])) + steps[0].sigma * noise
-        solver = Solver(self._manifest.noise_schedule, sampler.solver)
-        denoiser, text = Denoiser(self._run, self._manifest.denoiser), text[:, None].repeat(len(z), axis=1)
-        for done, step in enumerate(steps, 1):
-            predictions = []
-            for window, context in zip(self._windows, self._contexts, strict=True):
-                stacked = np.concatenate([z[(..., *window)], context[None].repeat(len(z), axis=0)], axis=1)
-                negative, positive = denoiser(stacked, text, step)
-                predictions.append(guide(negative, positive, sampler.guidance))
-            z = solver.advance(z, blend(predictions, self._windows, np.zeros_like(z)), step)
-            advance(done / len(steps))
-        return z
+    def noised(self, noise: Floats, step: Step) -> Floats:
+        """The photo's own latent, as noisy as `step` expects it."""
+        encoded = [encode(self._networks, self._pixels[(..., *tile)]) for tile in self._tiles]
+        return step.alpha * blend(encoded, self._windows, np.zeros_like(noise[0])) + step.sigma * noise
 
-    def decode(self, latent: Floats) -> Floats:
-        """One candidate's pixels on the canvas, as the VAE gives them."""
-        pieces: Sequence[Floats] = [decode(self._run, latent[(..., *window)]) for window in self._windows]
+    def denoise(
+        self, z: Floats, text: Floats, course: Course, steps: Sequence[Step], pace: Pace
+    ) -> tuple[Floats, Floats]:
+        """Takes (candidates, *latent_shape) through `steps`. Also returns the clean latent that they head for.
+
+        `text` is the negative and the positive embedding.
+        """
+        solver, clean, text = course.solver(), z, text[:, None].repeat(len(z), axis=1)
+        denoisers = [
+            Denoiser(self._networks, self._manifest.denoiser, course.plan.refresh, interleaved=len(self._tiles) > 1)
+            for _ in self._tiles
+        ]
+        for done, step in enumerate(steps):
+            predictions, guided = [], course.is_guided(step)
+            for denoiser, window, context in zip(denoisers, self._windows, self._contexts, strict=True):
+                stacked = np.concatenate([z[(..., *window)], context[None].repeat(len(z), axis=0)], axis=1)
+                eps = denoiser(stacked, text if guided else text[1:], step)
+                predictions.append(guide(eps[0], eps[1], course.w) if guided else eps[0])
+                pace.part(done, 1, len(steps)).advance(len(predictions) / len(denoisers))
+            prediction = blend(predictions, self._windows, np.zeros_like(z))
+            z, clean = solver.advance(z, prediction, step), solver.clean(z, prediction, step)
+        return z, clean
+
+    def decode(self, latent: Floats, small: bool = False) -> Floats:
+        """One candidate's pixels on the canvas, as the decoder gives them."""
+        pieces = [decode(self._networks, latent[(..., *window)], small) for window in self._windows]
         return blend(pieces, self._tiles, self._pixels)
 
-    def photo(self, latent: Floats) -> Photo:
+    def photo(self, latent: Floats, small: bool = False) -> Photo:
         """One candidate at the photo's size. Only its region is meant to be used."""
-        pixels = self.decode(latent)
+        pixels = self.decode(latent, small)
         corrected = to_photo(pixels + self._colour_shift(pixels))
         return resize_photo(self.canvas.cropped(corrected), self.canvas.original)
 

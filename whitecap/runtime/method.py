@@ -2,22 +2,29 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from whitecap.arrays import Mask, Photo, Size
 from whitecap.datasets.classes import ClassTable
 from whitecap.datasets.sample import Sample, sample_name
-from whitecap.datasets.sources import Source
 from whitecap.engines.networks import Networks
 from whitecap.progress import Progress
 from whitecap.runtime.noise import sample_seed
+from whitecap.runtime.plans import Course
 
-Advance = Callable[[float], None]  # the share of the present batch that is done
+Work = TypeVar("Work")
 
 
-def part_of(advance: Advance, done: int, size: int, total: int) -> Advance:
-    """For work that makes up `size` of `total` units, after `done` others."""
-    return lambda share: advance((done + share * size) / total)
+@dataclass(frozen=True)
+class Pace:
+    """How a method stays in touch with the run's clock. `advance` may raise, to end the batch."""
+
+    advance: Callable[[float], None] = lambda share: None  # the share of the batch that is done
+    may_retry: Callable[[], bool] = lambda: True
+
+    def part(self, done: float, size: float, total: float = 1) -> "Pace":
+        """For work that makes up `size` of `total` units, after `done` others."""
+        return Pace(lambda share: self.advance((done + share * size) / total), self.may_retry)
 
 
 @dataclass(frozen=True)
@@ -42,18 +49,21 @@ class Task:
         return self.sample(status="rejected", reason=f"skipped: {reason}", details={"skipped": True})
 
 
-class Method(Protocol):
+class Method(Protocol[Work]):
     classes: ClassTable  # the output's
     judges: dict[str, str]  # for each class whose pixels are new: "head", "filter" or "none"
 
     def size_for(self, source: Size) -> Size:
         """The size at which the networks work on such a source."""
 
-    def admit(self, source: Source, class_ids: frozenset[int]) -> None:
-        """Raises if the settings cannot serve this source. It needs no engine."""
+    def admit(self, class_ids: frozenset[int]) -> None:
+        """Raises if the settings cannot serve a mask with these classes. It needs no engine."""
 
     def start(self, networks: Networks, progress: Progress) -> list[str]:
-        """Does the work that all samples share. Returns the graphs that `make` will need."""
+        """Does the work that all samples share. Returns the graphs that `make` needs, decoders aside."""
 
-    def make(self, tasks: Sequence[Task], advance: Advance) -> list[Sample]:
-        """The tasks are of one size."""
+    def prepare(self, task: Task) -> Work | Sample:
+        """All that needs no network, so another thread can do it. A sample, if there is nothing to make."""
+
+    def make(self, batch: Sequence[Work], course: Course, pace: Pace) -> list[Sample]:
+        """The batch is of one size."""

@@ -1,44 +1,32 @@
 """The method `repaint`: a new surface on the ground of an existing photo."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from whitecap.arrays import Floats, Mask, Photo, Region, Size
+from whitecap.arrays import Floats, Mask, Size
 from whitecap.bundle import Bundle
 from whitecap.datasets.classes import ClassTable, readable
 from whitecap.datasets.dataset import Dataset
-from whitecap.datasets.sample import Record, Sample, TurnedDown
-from whitecap.datasets.sources import Source
+from whitecap.datasets.sample import Sample, TurnedDown
 from whitecap.engines.networks import Networks
 from whitecap.errors import WhitecapError
 from whitecap.progress import Progress
 from whitecap.recipes.schema import Landscape, RepaintRecipe, Surface
 from whitecap.runtime.autoencoder import NotFiniteError
-from whitecap.runtime.choice import Verdict
-from whitecap.runtime.inpaint import Inpainting
+from whitecap.runtime.contest import Contest, Job, Studio
 from whitecap.runtime.jury import Jury
-from whitecap.runtime.method import Advance, Task, part_of
-from whitecap.runtime.noise import Draw, generator, normal
+from whitecap.runtime.method import Pace, Task
+from whitecap.runtime.noise import Draw, generator
 from whitecap.runtime.paste import Stencil
+from whitecap.runtime.plans import Course
 from whitecap.runtime.prompts import check_recipe_prompts
 from whitecap.runtime.settings import Settings
 from whitecap.runtime.tiles import Canvas
 from whitecap.runtime.tokenizer import TEXT_TOKENIZER, Tokenizer
 
 MOST_TURNED_DOWN = 2  # candidates of one sample that the report shows
-
-
-@dataclass
-class Candidate:
-    index: int
-    image: Photo
-    verdict: Verdict
-
-    def record(self, winner: "Candidate | None") -> Record:
-        reason = None if self is winner else self.verdict.fault or "lower overlap"
-        return {"index": self.index, **self.verdict.scores, "reason": reason}
 
 
 def choose_ground(mask: Mask, table: ClassTable, surface: Surface, rng: np.random.Generator) -> list[str]:
@@ -68,7 +56,7 @@ class Repainter:
         self.classes = classes if classes.named(name) else classes.plus(name, "ground")
         self._surface = self.classes.named(name) or self.classes.classes[-1]
         self._manifest, self._recipe, self._sizes = bundle.manifest, recipe, sizes
-        self._batch_size, self._tokenizer = settings.batch_size, Tokenizer(bundle.folder / TEXT_TOKENIZER)
+        self._tokenizer = Tokenizer(bundle.folder / TEXT_TOKENIZER)
         check_recipe_prompts(recipe, self._tokenizer)
         self._jury = Jury(bundle, recipe, dataset, self.classes, self._surface, settings.filter)
         self.judges = self._jury.judges
@@ -83,7 +71,7 @@ class Repainter:
 
         return min(self._sizes, key=cost)
 
-    def admit(self, source: Source, class_ids: frozenset[int]) -> None:
+    def admit(self, class_ids: frozenset[int]) -> None:
         """Any labels will do."""
 
     def start(self, networks: Networks, progress: Progress) -> list[str]:
@@ -91,24 +79,13 @@ class Repainter:
             ids = map(self._tokenizer, (section.negative, section.prompt))
             return np.concatenate([networks("text_encoder", token_ids=one)["text_embedding"] for one in ids])
 
-        self._networks = networks
-        self._surface_text = embed(self._recipe.surface)
-        if self._recipe.landscape:
-            self._landscape_text = embed(self._recipe.landscape)
+        texts = [*map(embed, self._recipe.passes)]
         networks.release("text_encoder")  # before the UNet is loaded
         self._jury.start(networks, progress)
-        return ["vae_encoder", *self._manifest.denoiser, "vae_decoder"]
+        self._studio = Studio(networks, self._manifest, self._recipe, texts, self._jury)
+        return ["vae_encoder", *self._manifest.denoiser]
 
-    def make(self, tasks: Sequence[Task], advance: Advance) -> list[Sample]:
-        samples = []
-        for done, task in enumerate(tasks):
-            try:
-                samples.append(self._make(task, part_of(advance, done, 1, len(tasks))))
-            except NotFiniteError as error:
-                samples.append(task.sample(status="failed", reason=str(error)))
-        return samples
-
-    def _make(self, task: Task, advance: Advance) -> Sample:
+    def prepare(self, task: Task) -> Job | Sample:
         surface = self._recipe.surface
         if task.photo is None:
             return task.sample(status="failed", reason=f"{task.source} has no photo to repaint.")
@@ -116,55 +93,27 @@ class Repainter:
         if not ground:
             return task.skipped(f"less than {surface.min_region:.0%} of the photo is ground")
         stencil = Stencil(np.isin(task.mask, [one.id for one in self.classes if one.phrase in ground]), surface.blend)
-        candidates, winner = self._contest(task, task.photo, stencil, advance)
-        details = {"ground": ground, "candidates": [candidate.record(winner) for candidate in candidates]}
-        label = np.where(stencil.region, np.uint8(self._surface.id), task.mask)
+        vegetation = self.classes.where(task.mask, "vegetation") & (self._recipe.landscape is not None)
+        return Job(task, task.photo, ground, stencil, vegetation, self.size_for(Size.of(task.photo)))
+
+    def make(self, batch: Sequence[Job], course: Course, pace: Pace) -> list[Sample]:
+        return [self._make(job, course, pace.part(done, 1, len(batch))) for done, job in enumerate(batch)]
+
+    def _make(self, job: Job, course: Course, pace: Pace) -> Sample:
+        try:
+            contest = Contest(self._studio, job, course)
+            winner = contest.hold(pace)
+        except NotFiniteError as error:
+            return job.task.sample(status="failed", reason=str(error))
+        candidates, label = contest.candidates, np.where(job.stencil.region, np.uint8(self._surface.id), job.task.mask)
         lost = [TurnedDown(one.image, label, one.verdict.fault) for one in candidates if one.verdict.fault]
-        sample = task.sample(prompt=surface.prompt, details=details, turned_down=tuple(lost[:MOST_TURNED_DOWN]))
+        sample = job.task.sample(
+            prompt=self._recipe.surface.prompt,
+            details={"ground": job.ground, "candidates": [candidate.record(winner) for candidate in candidates]},
+            turned_down=tuple(lost[:MOST_TURNED_DOWN]),
+        )
         if winner is None:
             faults = ", ".join(sorted({one.reason.partition(":")[0] for one in lost}))
             return replace(sample, status="rejected", reason=f"all {len(candidates)} candidates lost: {faults}")
-        label = np.where(stencil.band | winner.verdict.doubtful, np.uint8(self.classes.ignore_id), label)
+        label = np.where(job.stencil.band | winner.verdict.doubtful, np.uint8(self.classes.ignore_id), label)
         return replace(sample, image=winner.image, mask=label, scores=winner.verdict.scores)
-
-    def _contest(
-        self, task: Task, photo: Photo, stencil: Stencil, advance: Advance
-    ) -> tuple[list[Candidate], Candidate | None]:
-        surface, inpainting = self._recipe.surface, self._inpainting(photo, stencil.region)
-        vegetation = self.classes.where(task.mask, "vegetation") & (self._recipe.landscape is not None)
-        trial = self._jury.trial(task.mask, photo, stencil.region, vegetation, inpainting.canvas.scale)
-        at_once = surface.candidates if self.judges else 1  # without a judge, the first would win
-        candidates: list[Candidate] = []
-        for first in range(0, surface.max_candidates, at_once):
-            indices = range(first, min(first + at_once, surface.max_candidates))
-            for index, latent in zip(indices, self._latents(task, inpainting, indices, advance), strict=True):
-                image = stencil.paste(photo, inpainting.photo(latent))
-                candidates.append(Candidate(index, image, trial.filtered(image, stencil.region)))
-            sound = [candidate for candidate in candidates if candidate.verdict.fault is None]
-            for best in sorted(sound, key=lambda candidate: -candidate.verdict.scores.get("overlap", 0)):
-                if vegetation.any():
-                    best.image = self._landscape(task, best, vegetation)
-                    best.verdict = trial.filtered(best.image, stencil.region | vegetation)
-                best.verdict = trial.checked(best.image, best.verdict)
-                if best.verdict.fault is None:
-                    return candidates, best
-        return candidates, None
-
-    def _inpainting(self, photo: Photo, region: Region) -> Inpainting:
-        return Inpainting(self._networks, self._manifest, photo, region, self.size_for(Size.of(photo)))
-
-    def _latents(self, task: Task, inpainting: Inpainting, indices: range, advance: Advance) -> Iterator[Floats]:
-        for done in range(0, len(indices), self._batch_size):
-            batch = indices[done : done + self._batch_size]
-            noise = np.stack([normal(task.seed, index, Draw.CANDIDATE, inpainting.latent_shape) for index in batch])
-            report = part_of(advance, done, len(batch), len(indices))
-            yield from inpainting.denoise(noise, self._surface_text, self._recipe.sampler, 1, report)
-
-    def _landscape(self, task: Task, candidate: Candidate, vegetation: Region) -> Photo:
-        assert self._recipe.landscape is not None
-        inpainting, strength = self._inpainting(candidate.image, vegetation), self._recipe.landscape.strength
-        noise = normal(task.seed, candidate.index, Draw.LANDSCAPE, inpainting.latent_shape)
-        (latent,) = inpainting.denoise(
-            noise[None], self._landscape_text, self._recipe.sampler, strength, lambda _: None
-        )
-        return Stencil(vegetation, self._recipe.surface.blend).paste(candidate.image, inpainting.photo(latent))

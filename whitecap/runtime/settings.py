@@ -1,16 +1,23 @@
 """A run's options, parsed once."""
 
-from dataclasses import dataclass
+import math
+import re
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
 from whitecap.arrays import Size
 from whitecap.bundle import Bundle
+from whitecap.datasets.sources import Source
 from whitecap.errors import WhitecapError
 from whitecap.recipes import load_recipe, revise
 from whitecap.recipes.schema import Recipe
+from whitecap.runtime.plans import Plan, plan_named
 
-PLANS = ("exact",)
 LARGEST_BATCH = 64
+SECONDS_IN = {"ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600}
 
 
 @dataclass(frozen=True)
@@ -20,21 +27,36 @@ class Settings:
     seed: int = 0
     steps: int | None = None
     engine: str = "auto"
-    plan: str = "exact"
-    batch_size: int = 1
+    plan: str | Plan | None = None  # None is the one that `tune` confirmed, or else `exact`
+    budget: str | float | None = None  # "30m", or seconds
+    latency: str | float | None = None
+    batch_size: int | None = None  # None is the quickest that `tune` measured, or else 1
     size: str | None = None
     recipe: str | Path | None = None
+    shard: str = "1/1"
+    layout: Literal["flat", "source"] = "flat"
     filter: bool = True
     keep_conditions: bool = False
+    began: float = field(default_factory=time.monotonic)  # when the budget started
 
     def __post_init__(self) -> None:
         for name in ("count", "limit", "batch_size"):
             if (value := getattr(self, name)) is not None and value < 1:
                 raise WhitecapError(f"--{name.replace('_', '-')} must be at least 1, not {value}.")
-        if self.batch_size > LARGEST_BATCH:
+        if (self.batch_size or 1) > LARGEST_BATCH:
             raise WhitecapError(f"--batch-size must be at most {LARGEST_BATCH}, not {self.batch_size}.")
-        if self.plan not in PLANS:
-            raise WhitecapError(f"There is no plan '{self.plan}'. Choose from: {', '.join(PLANS)}.")
+        if self.layout not in ("flat", "source"):
+            raise WhitecapError(f"The layout is flat or source, not {self.layout}.")
+        plan_named(self.plan or "exact")
+        for duration in (self.budget, self.latency):
+            seconds_in(duration)
+
+    def share_of(self, sources: Sequence[Source]) -> Sequence[Source]:
+        """Shards take turns, so that each gets some of every recording."""
+        shard = re.fullmatch(r"(\d+)/(\d+)", self.shard.replace(" ", ""))
+        if not shard or not 1 <= int(shard[1]) <= int(shard[2]):
+            raise WhitecapError(f"'{self.shard}' is not a shard. Shards count from 1: 1/4, 2/4, 3/4 and 4/4.")
+        return sources[: self.limit][int(shard[1]) - 1 :: int(shard[2])]
 
     def recipe_for(self, bundle: Bundle) -> Recipe:
         own = recipe = bundle.manifest.recipe
@@ -54,3 +76,17 @@ class Settings:
                 f"To add it: whitecap build {bundle.folder} --size {missing[0]}"
             )
         return sizes
+
+
+def seconds_in(duration: str | float | None) -> float:
+    """`90s`, `30m` or `1h30m`. No duration is an endless one."""
+    if duration is None:
+        return math.inf
+    seconds = duration
+    if isinstance(duration, str):
+        part = r"(\d+(?:\.\d+)?)\s*(ms|min|[smh])\s*"
+        parts = re.findall(part, duration.lower()) if re.fullmatch(f"({part})+", duration.lower().strip()) else []
+        seconds = sum(float(number) * SECONDS_IN[unit] for number, unit in parts)
+    if not float(seconds) > 0:
+        raise WhitecapError(f"'{duration}' is not a length of time. Write it with its unit: 2s, 30m or 1h30m.")
+    return float(seconds)

@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import numpy as np
 from scipy import ndimage
@@ -67,5 +66,5 @@ def _small_objects(mask: Mask, table: ClassTable) -> int:
 def source_digest(source: Source) -> str:
     """The mask's and the photo's, with a dash between."""
     pictures = (picture for picture in (source.mask, source.photo) if picture is not None)
-    data = (one.tobytes() if isinstance(one, np.ndarray) else Path(one).read_bytes() for one in pictures)
+    data = (one.tobytes() if isinstance(one, np.ndarray) else one.read_bytes() for one in pictures)
     return "-".join(hashlib.sha256(one).hexdigest()[:12] for one in data)

@@ -16,7 +16,7 @@ from whitecap.recipes.schema import Check
 from whitecap.runtime.check.features import CHECKER, WHOLE, Window, view
 from whitecap.runtime.check.fitting import FEWEST_PAIRS, FittedHead, cached_head, well_seen
 from whitecap.runtime.check.reference import reference_pairs
-from whitecap.runtime.check.review import Label, Look, Reading, review
+from whitecap.runtime.check.review import Findings, Label, Look, Reading, review
 from whitecap.runtime.filters import Filter
 from whitecap.runtime.layout import DRAWN_ROLES
 
@@ -30,13 +30,13 @@ NO_JUDGE = (
 @dataclass(frozen=True)
 class Checked:
     fault: str | None
-    agreement: float | None  # mean IoU of the judge's reading with the label
     doubtful: Region  # confidently contradicted, or of a class that no judge knows
     unverified: Region  # the boxes of objects too small to verify
-    objects_seen: list[bool]  # for each object that could be verified
+    findings: list[Findings]  # each judge's, the head's first
 
     def scores(self) -> dict[str, float]:
-        agreement = {} if self.agreement is None else {"agreement": round(self.agreement, 4)}
+        known = [one.agreement for one in self.findings if one.agreement is not None]
+        agreement = {"agreement": round(known[0], 4)} if known else {}
         return agreement | {"ignored": round(float(self.doubtful.mean()), 4)}
 
     def applied_to(self, label: Mask, ignore_id: int) -> Mask:
@@ -108,7 +108,7 @@ class Checker:
     def __call__(self, image: Photo, mask: Mask, changed: Region) -> Checked:
         picture, waiting = Image.fromarray(image), changed & self._table.where(mask, *DRAWN_ROLES)
         disputed, unverified = (np.zeros(WHOLE[::-1], bool) for _ in range(2))
-        faults, agreements, objects_seen = [], [], []
+        faults, all_findings = [], []
         for judge in self._judges:
             own = waiting & np.isin(mask, [one.id for one in self._table if one.key in judge.names])
             if not own.any():
@@ -116,8 +116,7 @@ class Checker:
             waiting, label = waiting & ~own, Label.of(mask, own, self._table, judge.names)
             findings = review(judge.look_at(self._networks, picture), label)
             faults += [doubt.reason for kind, doubt in findings.doubts.items() if doubt.strength > judge.limits[kind]]
-            agreements += [] if findings.agreement is None else [findings.agreement]
-            objects_seen += [1 - score <= judge.limits["lost"] for score in findings.object_scores]
+            all_findings.append(findings)
             disputed |= findings.disputed
             for box in label.unverified:
                 unverified[box] = True
@@ -125,5 +124,4 @@ class Checker:
         def in_picture(region: Region) -> Region:
             return (resize_mask(region.view(np.uint8), Size.of(mask)) > 0) & changed
 
-        fault, agreement = faults[0] if faults else None, agreements[0] if agreements else None
-        return Checked(fault, agreement, in_picture(disputed) | waiting, in_picture(unverified), objects_seen)
+        return Checked(next(iter(faults), None), in_picture(disputed) | waiting, in_picture(unverified), all_findings)

@@ -5,7 +5,7 @@ import json
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -28,17 +28,20 @@ from whitecap.runtime.layout import DRAWN_ROLES
 from whitecap.runtime.survey import Survey
 
 VERSION = 1  # of the fitting; part of the cache's key
+READING, CALIBRATING = "Reading reference photos", "Calibrating the check"  # stages of the progress
+HEADS = ("classes", "whole_spots", "close_spots")
 FEWEST_PAIRS = 8
 ENOUGH_PAIRS, ENOUGH_AREA = 3, 0.02  # a class must be in so many pairs, and fill so much of one picture in all
 # A limit never goes below the first, as few pairs may all be easy, nor above the second, as one may be mislabelled.
-LIMITS = {"layout": (0.01, 0.05), "lost": (0.9, 0.95), "invented": (0.5, 0.9)}
+LIMITS = {"layout": (0.025, 0.05), "lost": (0.9, 0.95), "invented": (0.75, 0.97)}
 
 
 @dataclass(frozen=True)
 class FittedHead:
     names: tuple[str, ...]  # the classes that it has seen enough of
-    head: Head
-    spotter: Head  # tells objects from waves, glitter and reflections, which `head` often takes for shore
+    # One head for the classes. Two more, for whole views and for close looks, tell objects from
+    # waves, glitter and reflections, which the first often takes for shore.
+    heads: dict[str, Head]
     limits: dict[str, float]
 
     def look_at(self, run: Runner, picture: Image.Image) -> Look:
@@ -46,8 +49,8 @@ class FittedHead:
 
     def look_with(self, features_of: Callable[[Window | None], Floats]) -> Look:
         def look(window: Window | None) -> Reading:
-            features = features_of(window)
-            return Reading(self.head(features), self.spotter(features)[INTRUDER])
+            features, spotter = features_of(window), self.heads["close_spots" if window else "whole_spots"]
+            return Reading(self.heads["classes"](features), spotter(features)[INTRUDER], features)
 
         return look
 
@@ -71,33 +74,33 @@ def cached_head(
     path = folder / f"{hashlib.sha256(json.dumps(key).encode()).hexdigest()[:24]}.npz"
     if path.exists():
         with np.load(path) as stored:
-            head, spotter = (
-                Head([stored[key] for key in stored if key.startswith(kind)]) for kind in ("head", "spotter")
-            )
-            return FittedHead(well_seen(pairs, table), head, spotter, {kind: float(stored[kind]) for kind in LIMITS})
+            heads = {kind: Head([stored[key] for key in stored if key.startswith(kind)]) for kind in HEADS}
+            return FittedHead(well_seen(pairs, table), heads, {kind: float(stored[kind]) for kind in LIMITS})
     fitted = fit_and_calibrate(networks, pairs, table, progress)
     with suppress(OSError):  # a read-only bundle works too, and fits at every start
         folder.mkdir(exist_ok=True)
+        arrays: dict[str, Any] = {
+            f"{kind}{i}": one for kind in HEADS for i, one in enumerate(fitted.heads[kind].weights)
+        }
+        arrays |= fitted.limits
         with whole_file(path) as file:
-            arrays: dict[str, Any] = {f"head{index}": one for index, one in enumerate(fitted.head.weights)}
-            arrays |= {f"spotter{index}": one for index, one in enumerate(fitted.spotter.weights)}
-            np.savez(file, **arrays, **fitted.limits)
+            np.savez(file, **arrays)
     return fitted
 
 
 def fit_and_calibrate(run: Runner, pairs: Sequence[Survey], table: ClassTable, progress: Progress) -> FittedHead:
-    """Each limit is the strongest doubt that a right label met, in a sequence that the head had not seen."""
-    names, numbered = well_seen(pairs, table), track(list(enumerate(pairs)), "Reading reference photos", progress)
-    lessons = [Lesson(run, pair.source, table, names, seed) for seed, pair in numbered]
-    folds, limits = folds_of([pair.source.name for pair in pairs]), {kind: low for kind, (low, _) in LIMITS.items()}
-    for fold in track(sorted(set(folds)), "Calibrating the check", progress):
-        fitted = _fit([lesson for lesson, of in zip(lessons, folds, strict=True) if of != fold], names, {})
-        for lesson in (lesson for lesson, of in zip(lessons, folds, strict=True) if of == fold):
-            for kind, doubt in review(fitted.look_with(lesson.features), lesson.label).doubts.items():
-                limits[kind] = min(max(limits[kind], doubt.strength), LIMITS[kind][1])
-    return _fit(lessons, names, limits)
+    """Each limit lies between the two strongest doubts that right labels met, in sequences not fitted on."""
+    names = well_seen(pairs, table)
+    lessons = [Lesson(run, pair.source, table, names) for pair in track(pairs, READING, progress)]
+    folds, doubts = folds_of([pair.source.name for pair in pairs]), []
+    for fold in track([*sorted(set(folds)), None], CALIBRATING, progress):  # the last holds none out
+        fitted = _fit([lesson for lesson, of in zip(lessons, folds, strict=True) if of != fold], names)
+        held_out = (lesson for lesson, of in zip(lessons, folds, strict=True) if of == fold)
+        doubts += [review(fitted.look_with(lesson.features), lesson.label).doubts for lesson in held_out]
+    strongest = {kind: np.mean(sorted(one[kind].strength for one in doubts)[-2:]) for kind in LIMITS}
+    return replace(fitted, limits={kind: float(np.clip(strongest[kind], *LIMITS[kind])) for kind in LIMITS})
 
 
-def _fit(lessons: Sequence[Lesson], names: tuple[str, ...], limits: dict[str, float]) -> FittedHead:
-    head = fit_head([view for lesson in lessons for view in lesson.classes])
-    return FittedHead(names, head, fit_head([view for lesson in lessons for view in lesson.spots]), limits)
+def _fit(lessons: Sequence[Lesson], names: tuple[str, ...]) -> FittedHead:
+    heads = {kind: fit_head([view for lesson in lessons for view in getattr(lesson, kind)]) for kind in HEADS}
+    return FittedHead(names, heads, {})

@@ -10,7 +10,7 @@ from whitecap.arrays import Floats, Mask, Size, resize_mask
 
 PARTS = 2  # along each side of a patch
 HIDDEN = 96
-STEPS, BATCH, RATE = 500, 256, 3e-3
+STEPS, BATCH, RATE, DECAY = 500, 256, 3e-3, 0.5
 DROPOUT = 0.3  # of the features: a few dozen photos are easily learnt by heart
 SAMPLES_PER_PART = 4  # along each side, to count its classes
 
@@ -68,7 +68,7 @@ def fit_head(views: Sequence[Patches], seed: int = 0) -> Head:
         for layer, (average, square), gradient in zip(layers, moments, gradients, strict=True):
             average += 0.1 * (gradient - average)
             square += 0.01 * (gradient**2 - square)
-            layer -= rate * (average / (np.sqrt(square) + 1e-8) + 0.5 * layer)
+            layer -= rate * (average / (np.sqrt(square) + 1e-8) + DECAY * layer)
     return Head([mean, scale, *layers])
 
 

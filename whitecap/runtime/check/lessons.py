@@ -11,21 +11,25 @@ from whitecap.arrays import Floats, Mask, Photo, Region, Size, resize_photo
 from whitecap.datasets.classes import ClassTable
 from whitecap.datasets.sources import Source, read_mask, read_photo
 from whitecap.engines.networks import Runner
-from whitecap.runtime.check.features import WHOLE, Window, patch_features
+from whitecap.runtime.check.features import WHOLE, Window, enlarged, patch_features
 from whitecap.runtime.check.head import Patches
 from whitecap.runtime.check.reference import spread
-from whitecap.runtime.check.review import CLOSE_SIDE, Label, window_on
+from whitecap.runtime.check.review import CLOSE_SIDE, Label, suspects, window_on
 from whitecap.runtime.filters import UNSEEN
+from whitecap.runtime.noise import sample_seed
 
-CLOSE_LOOKS = 4  # of each kind: on objects, on clear water or ground, and on planted objects
+CLOSE_LOOKS = 4  # of each kind: on objects, on the clear at random, and where the clear is least plain
 PLANTED = 8
-PLANTED_WIDTHS = (WHOLE.width / 40, WHOLE.width / 7)
-CLEAR, INTRUDER = 0, 1  # the spotter's classes
+PLANTED_WIDTHS = (WHOLE.width / 45, WHOLE.width / 9)
+CLEAR, INTRUDER = 0, 1  # the spotters' classes
 
 
 class Lesson:
-    def __init__(self, run: Runner, source: Source, table: ClassTable, names: Sequence[str], seed: int) -> None:
-        rng, mask, photo = np.random.default_rng(seed), read_mask(source, table), read_photo(source)
+    """Views for three heads: `classes`, and for spotting objects, `whole_spots` and `close_spots`."""
+
+    def __init__(self, run: Runner, source: Source, table: ClassTable, names: Sequence[str]) -> None:
+        rng = np.random.default_rng(sample_seed(0, source.name, 0))
+        mask, photo = read_mask(source, table), read_photo(source)
         assert photo is not None
         picture = Image.fromarray(_in_any_weather(photo, rng))
         self.label = label = Label.of(mask, np.ones(mask.shape, bool), table, names)
@@ -34,18 +38,36 @@ class Lesson:
 
         boxes = [box for _, box, _ in label.objects] + label.unverified
         windows = spread([window for window in map(window_on, boxes) if window], CLOSE_LOOKS)
-        windows += _windows_in(on_objects, CLOSE_LOOKS - len(windows), rng) + _windows_in(label.clear, CLOSE_LOOKS, rng)
+        windows += _windows_in(on_objects, CLOSE_LOOKS - len(windows), rng) + _windows_in(
+            label.clear, CLOSE_LOOKS // 2, rng
+        )
+        windows += suspects(_oddness(self.features(None)), label.clear)  # glitter, foam and reflections
         views = [(window, self.features(window)) for window in [None, *windows]]
         self.classes = _patches(views, label.indices, len(names))
 
         # Real objects that stand free in the clear are what an invented one looks like, but they are few.
-        clear = np.where(label.clear, np.uint8(CLEAR), np.uint8(UNSEEN))
-        self.spots = _patches(views, np.where(label.free_standing, np.uint8(INTRUDER), clear), 2)
+        spots = [_spots(views, label.clear, label.free_standing)]
         if on_objects.any() and label.clear.any():
             crowded, planted, centres = _plant(picture, on_objects, label.clear, rng)
-            windows = [Window.around(y, x, CLOSE_SIDE) for y, x in centres[:CLOSE_LOOKS]]
-            views = [(window, patch_features(run, crowded, window)) for window in [None, *windows]]
-            self.spots += _patches(views, np.where(planted, np.uint8(INTRUDER), clear), 2)
+            windows = [Window.around(y, x, CLOSE_SIDE) for y, x in centres]
+            spots.append(_spots([(w, patch_features(run, crowded, w)) for w in [None, *windows]], label.clear, planted))
+        self.whole_spots = [whole for whole, *_ in spots]
+        self.close_spots = [view for _, *close in spots for view in close]
+
+
+def _spots(views: Sequence[tuple[Window | None, Floats]], clear: Region, intruders: Region) -> list[Patches]:
+    """An object's surroundings count with it: features are coarser than a small object."""
+    truth = np.where(clear, np.uint8(CLEAR), np.uint8(UNSEEN))
+    truth[ndimage.maximum_filter(intruders, 11)] = UNSEEN
+    truth[ndimage.maximum_filter(intruders, 3)] = INTRUDER
+    return _patches(views, truth, 2)
+
+
+def _oddness(features: Floats) -> Floats:
+    """How far each patch is from its neighbours, on the grid."""
+    wide = features.astype(np.float32)
+    distances = np.linalg.norm(wide - ndimage.uniform_filter(wide, (3, 5, 1)), axis=2)
+    return np.asarray(enlarged(distances[None], WHOLE)[0])
 
 
 def _patches(views: Sequence[tuple[Window | None, Floats]], indices: Mask, classes: int) -> list[Patches]:

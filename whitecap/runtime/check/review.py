@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy import ndimage
+from scipy.special import expit, logit
 
 from whitecap.arrays import Floats, Mask, Region, Size
 from whitecap.datasets.classes import ClassTable
@@ -15,9 +16,10 @@ from whitecap.runtime.layout import DRAWN_ROLES, EIGHT_NEIGHBOURS, Box, grown
 
 # Lengths are pixels of the grid WHOLE, onto which every picture is stretched.
 NARROWEST, THINNEST = WHOLE.width / 40, 3  # objects that can be verified; a margin below 1/32
-CLOSE_SIDE = WHOLE.width / 7  # a close look is at least this wide, and three times its object
+CLOSE_SIDE = WHOLE.width / 8  # a close look is at least this wide, and three times its object
 CLEARANCE = 8  # around a labelled object, where its blur and its reflection begin
 SPECK = 5  # an invented object must fill a square of this side
+NOT_CLEAR = -3  # the log-odds that pixels outside the clear lend to a square on its border
 SUSPECTS = 4  # places in open water or ground that get a close look
 CONFIDENT = 0.1  # a pixel's label is disputed where the judge gives it less than this
 WATERS = frozenset({"water", "sea", "river", "lake"})
@@ -26,6 +28,7 @@ WATERS = frozenset({"water", "sea", "river", "lake"})
 class Reading(NamedTuple):
     classes: Floats  # probabilities (classes, h, w)
     intruder: Floats  # (h, w): the probability of an object, where the label says that there is none
+    features: Floats | None = None  # DINOv2's, if the judge reads them
 
 
 Look = Callable[[Window | None], Reading]  # at the whole picture, or at a window of it
@@ -79,7 +82,8 @@ class Findings:
     agreement: float | None  # mean IoU over the classes judged
     disputed: Region  # on the grid
     doubts: dict[str, Doubt]  # "lost", "invented" and "layout"
-    object_scores: list[float]
+    object_scores: list[float]  # how surely each object that can be verified is there
+    features: Floats | None
 
 
 def review(look: Look, label: Label) -> Findings:
@@ -94,9 +98,10 @@ def review(look: Look, label: Label) -> Findings:
         if window := window_on(box):
             seen = _both(objectness, look(window).classes[label.object_indices].sum(0), window)
         lost.append(Doubt(1 - float(np.quantile(seen[box][own], 0.75)), f"lost object: {name} {_at(*_centre(box))}"))
-    invented = []
+    invented, log_odds = [], enlarged(_log_odds(reading.intruder)[None], WHOLE)[0]
     for window in suspects(intruder, label.clear):
-        solid = _solid(_both(intruder, look(window).intruder, window)[window.box], label.clear[window.box])
+        odds = _both(log_odds, _log_odds(look(window).intruder), window)[window.box]
+        solid = expit(ndimage.uniform_filter(np.where(label.clear[window.box], odds, NOT_CLEAR), SPECK))
         y, x = map(int, np.unravel_index(solid.argmax(), solid.shape))
         invented.append(Doubt(float(solid.max()), f"invented object: {_at(window.top + y, window.left + x)}"))
     share = float(disputed.sum() / judged.size)
@@ -106,7 +111,13 @@ def review(look: Look, label: Label) -> Findings:
         "invented": max(invented, key=lambda doubt: doubt.strength, default=Doubt()),
     }
     counts = confusion(label.indices, whole.argmax(0), len(whole))
-    return Findings(mean_iou(counts) if judged.any() else None, disputed, doubts, [1 - one.strength for one in lost])
+    return Findings(
+        mean_iou(counts) if judged.any() else None,
+        disputed,
+        doubts,
+        [1 - one.strength for one in lost],
+        reading.features,
+    )
 
 
 def window_on(box: Box) -> Window | None:
@@ -117,7 +128,7 @@ def window_on(box: Box) -> Window | None:
 
 def suspects(objectness: Floats, clear: Region) -> Iterator[Window]:
     """Windows on the places in `clear` that look most like an object."""
-    left = _solid(objectness, clear)
+    left = ndimage.uniform_filter(objectness * clear, SPECK) * clear
     for _ in range(SUSPECTS):
         y, x = map(int, np.unravel_index(left.argmax(), left.shape))
         if left[y, x] <= 0:
@@ -158,8 +169,8 @@ def _both(whole: Floats, close: Floats, window: Window) -> Floats:
     return both
 
 
-def _solid(objectness: Floats, clear: Region) -> Floats:
-    return ndimage.uniform_filter(objectness * clear, SPECK) * clear
+def _log_odds(probabilities: Floats) -> Floats:
+    return np.asarray(logit(probabilities.clip(1e-6, 1 - 1e-6)))
 
 
 def _centre(box: Box) -> tuple[float, float]:

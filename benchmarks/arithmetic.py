@@ -1,0 +1,69 @@
+"""Each plan's steps and TFLOP at 512x512, counted on the published architectures with no weights.
+
+python -m benchmarks.arithmetic
+"""
+
+from collections import Counter
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from diffusers import AutoencoderKL, AutoencoderTiny, ControlNetModel, UNet2DConditionModel
+from torch.utils.flop_counter import FlopCounterMode
+
+from benchmarks.common import print_table
+from tests.checkpoints import PUBLISHED
+from whitecap.exporter.layers import use_fast_layers
+from whitecap.exporter.segments import VaeDecoder, cut_denoiser
+from whitecap.recipes import load_recipe
+from whitecap.runtime import aas
+from whitecap.runtime.denoiser import Denoiser
+from whitecap.runtime.plans import PLANS
+from whitecap.runtime.schedulers import NoiseSchedule
+
+
+def published(kind: Any, folder: str) -> Any:
+    model = kind.from_config(kind.load_config(PUBLISHED / folder))
+    if kind is not AutoencoderTiny:
+        use_fast_layers(model)
+    return model
+
+
+class Counting:
+    """Stands in for `Networks` under the real sampler, on tensors that have shapes and no values."""
+
+    def __init__(self, segments: dict[str, Any]) -> None:
+        self.segments, self.flops, self.rows = segments, 0, Counter()
+        self.graphs = {name: SimpleNamespace(inputs={}, outputs={}) for name in segments}
+        self._latest: dict[str, torch.Tensor] = {"hint": torch.empty(1, 320, 64, 64)}
+
+    def __call__(self, name: str, /, **given: Any) -> dict[str, Any]:
+        self._latest |= {key: torch.as_tensor(value).to("meta") for key, value in given.items()}
+        with FlopCounterMode(display=False) as counter:
+            self._latest |= self.segments[name](self._latest)
+        self.flops += counter.get_total_flops()
+        self.rows[name] += len(given.get("text", ()))
+        return {"prediction": np.zeros((len(given["text"]), 4, 64, 64), np.float32)} if "text" in given else {}
+
+
+def main() -> None:
+    recipe, base, rows = load_recipe("marine"), "stable-diffusion-v1-5", []
+    noise = NoiseSchedule.model_validate_json((PUBLISHED / base / "scheduler/scheduler_config.json").read_text())
+    with torch.device("meta"), torch.no_grad():
+        unet = published(UNet2DConditionModel, f"{base}/unet")
+        denoiser = cut_denoiser(unet, published(ControlNetModel, "controlnet-plus-plus-seg"))
+        decoders = {False: published(AutoencoderKL, f"{base}/vae"), True: published(AutoencoderTiny, "taesd")}
+        z, y = np.zeros((1, 4, 64, 64), np.float32), np.zeros((1, 77, 768), np.float32)
+        for name, plan in PLANS.items():
+            run = Counting(denoiser | {"decoder": VaeDecoder(decoders[plan.small_decoder])})
+            course = plan.course(recipe.sampler, noise)
+            list(aas.sample(Denoiser(run, denoiser, plan.refresh), z, y, y, [0], course, recipe.annealing))
+            run("decoder", latent=z)
+            full = run.rows["unet_down"]
+            rows.append([name, len(course.steps), full, run.rows["unet_last"] - full, f"{run.flops / 1e12:.1f}"])
+    print_table(["plan", "steps", "full branch calls", "shallow ones", "TFLOP"], rows)
+
+
+if __name__ == "__main__":
+    main()

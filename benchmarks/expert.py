@@ -1,0 +1,108 @@
+"""The best that an expert could assemble from public parts, and the fewest steps at which it keeps its labels.
+
+python -m benchmarks.expert
+"""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from DeepCache import DeepCacheSDHelper
+from diffusers import AutoencoderTiny, DPMSolverMultistepScheduler
+from PIL import Image
+
+import whitecap
+from benchmarks.common import bundle, held_out_mastr, print_table
+from benchmarks.starter_marine import ridge_reader, with_interval
+from tests import references
+from whitecap.recipes import STARTERS
+from whitecap.runtime.check.reference import spread
+
+CACHE_INTERVAL = 3
+MASKS = 32
+
+
+def assemble(pipe: Any, decoder: Path) -> Any:
+    """Changes `pipe` to DPM-Solver++ 2M and the small decoder."""
+    pipe.scheduler = DPMSolverMultistepScheduler.from_config(pipe.scheduler.config, timestep_spacing="linspace")
+    pipe.vae = AutoencoderTiny.from_pretrained(decoder, dtype=torch.float32)
+    return pipe
+
+
+def deep_cache(pipe: Any) -> Any:
+    helper = DeepCacheSDHelper(pipe)
+    helper.set_params(cache_interval=CACHE_INTERVAL, cache_branch_id=0)
+    helper.enable()
+    return helper
+
+
+def picture(pipe: Any, sample: whitecap.Sample, steps: int, guidance: float = 7.5) -> np.ndarray:
+    """From a sample's own prompt, condition and starting noise."""
+    height, width, _ = sample.condition.shape
+    latents = references.draw(sample.seed, 0, 0, (4, height // 8, width // 8))
+    options = {"num_inference_steps": steps, "guidance_scale": guidance, "latents": latents}
+    return np.asarray(pipe(sample.prompt, Image.fromarray(sample.condition), **options).images[0])
+
+
+def on_openvino(pipe: Any, sample: whitecap.Sample) -> tuple[Callable[[int], np.ndarray], str]:
+    """ControlNet and UNet as one OpenVINO model, at its default precision, which is also returned.
+
+    DeepCache patches torch modules, so it cannot come along.
+    """
+    import openvino
+
+    class Denoiser(torch.nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.controlnet, self.unet = pipe.controlnet, pipe.unet
+
+        def forward(self, z: Any, t: Any, text: Any, mask: Any) -> Any:
+            down, middle = self.controlnet(z, t, text, mask, return_dict=False)
+            residuals = {"down_block_additional_residuals": down, "mid_block_additional_residual": middle}
+            return self.unet(z, t, text, **residuals, return_dict=False)[0]
+
+    def compiled(module: torch.nn.Module, *example: torch.Tensor) -> Any:
+        shapes = [tuple(tensor.shape) for tensor in example]
+        return openvino.Core().compile_model(openvino.convert_model(module, example_input=example, input=shapes), "CPU")
+
+    mask = torch.from_numpy(sample.condition / np.float32(255)).permute(2, 0, 1)[None].repeat(2, 1, 1, 1)
+    start = references.draw(sample.seed, 0, 0, (4, mask.shape[2] // 8, mask.shape[3] // 8))
+    with torch.no_grad():
+        example = start.repeat(2, 1, 1, 1), torch.ones(1), torch.ones(2, 77, 768), mask
+        denoiser, decoder = compiled(Denoiser(), *example), compiled(pipe.vae.decoder, start)
+
+    @torch.no_grad()
+    def make(steps: int) -> np.ndarray:
+        text, z = torch.cat(pipe.encode_prompt(sample.prompt, "cpu", 1, True, "")[::-1]), start
+        pipe.scheduler.set_timesteps(steps)
+        for t in pipe.scheduler.timesteps:
+            negative, positive = torch.from_numpy(denoiser([z.repeat(2, 1, 1, 1), t[None].float(), text, mask])[0])
+            z = pipe.scheduler.step(negative.lerp(positive, 7.5)[None], t, z).prev_sample
+        return decoder([z])[0]
+
+    return make, denoiser.get_property("INFERENCE_PRECISION_HINT").get_type_name()
+
+
+def main() -> None:
+    folder, (trained, held_out) = bundle("starter-marine", "marine", starter=True), held_out_mastr()
+    alone = [whitecap.Source(source.name, source.mask) for source in spread(held_out.sources, MASKS)]
+    samples = list(whitecap.run(folder, whitecap.Dataset(alone, held_out.classes), steps=1, filter=False))
+    read, pipe = (
+        ridge_reader(folder, trained),
+        references.controlnet_pipeline(STARTERS / "marine", STARTERS / "marine-controlnet"),
+    )
+
+    def counts(steps: int) -> np.ndarray:
+        return np.array([read(picture(pipe, sample, steps, guidance=2), sample.mask)[0] for sample in samples])
+
+    plain = counts(20)
+    deep_cache(assemble(pipe, STARTERS / "small-decoder"))
+    print_table(
+        ["steps", "mIoU against the plain pipeline"], [(n, with_interval(counts(n), plain)) for n in (4, 7, 10, 14)]
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,131 @@
+"""Budgets and latencies, on a fake clock that moves only when a network runs."""
+
+import time
+
+import numpy as np
+import pytest
+
+import whitecap as package
+from tests.tools import QUICK, marine_dataset, records, whitecap
+from whitecap.engines.base import OutOfDeviceMemoryError
+from whitecap.engines.networks import Networks
+from whitecap.runtime.pacing import Pacer
+from whitecap.runtime.tuned import Tuning
+from whitecap.runtime.workshop import Workshop
+
+OPTIONS = {"size": "128x64", "steps": 5, "filter": False, "began": 0.0}
+
+
+class Device:
+    """A denoiser row takes 0.1 s and a picture 0.3 s, so five steps, one of them probed, take 1.5 s."""
+
+    now, slow_from, most_rows = 0.0, np.inf, np.inf
+
+
+@pytest.fixture
+def device(monkeypatch):
+    device, call = Device(), Networks.__call__
+
+    def timed(self, name, **given):
+        rows = len(given["text"]) if name == "unet_last" else 3 * (name == "vae_decoder")
+        if rows > device.most_rows:
+            raise OutOfDeviceMemoryError("The GPU is out of memory.")
+        device.now += 0.1 * rows * (2 if device.now >= device.slow_from else 1)
+        return call(self, name, **given)
+
+    monkeypatch.setattr(Networks, "__call__", timed)
+    for clock in ("monotonic", "perf_counter"):
+        monkeypatch.setattr(time, clock, lambda: device.now)
+    return device
+
+
+@pytest.fixture(scope="module")
+def dataset(tmp_path_factory):
+    return marine_dataset(tmp_path_factory.mktemp("dataset"), count=8)
+
+
+@pytest.mark.parametrize("slows", [False, True])
+@pytest.mark.parametrize(("budget", "batch_size"), [(37, 1), (45, 4), (61, 1), (83, 2), (120, 1)])
+def test_a_budget_is_kept_and_used(marine_bundle, dataset, device, budget, batch_size, slows):
+    device.slow_from = budget / 2 if slows else np.inf
+    run = package.run(marine_bundle, dataset, count=99, budget=budget, batch_size=batch_size, **OPTIONS)
+    last = [(sample.source, device.now) for sample in run]
+    assert device.now <= budget
+    assert last[-1][1] >= 0.9 * budget
+    counts = np.unique([source for source, _ in last], return_counts=True)[1]
+    assert (len(counts), np.ptp(counts) <= 1) == (8, True)
+
+
+def test_a_slowdown_within_the_last_sample_ends_it(marine_bundle, dataset, device):
+    device.slow_from = 3
+    assert len([*package.run(marine_bundle, dataset, budget=5.1, **OPTIONS)]) == 2
+    assert device.now <= 5.1
+
+
+@pytest.mark.parametrize(
+    ("limit", "fault"), [({"budget": "1s"}, "too short for the first sample"), ({"latency": "500ms"}, "cannot be met")]
+)
+def test_what_cannot_be_met_is_said_before_one_sample_is_done(marine_bundle, dataset, device, limit, fault):
+    with pytest.raises(package.WhitecapError, match=fault):
+        next(package.run(marine_bundle, dataset, **limit, **OPTIONS))
+    assert device.now < 1
+
+
+def test_a_tuned_bundle_says_so_before_anything_is_loaded(marine_bundle, dataset, device, monkeypatch):
+    monkeypatch.setattr(Tuning, "stored_for", lambda _: Tuning(batch_seconds={1: 1.5, 2: 2, 4: 3}))
+    monkeypatch.setattr(Workshop, "start", lambda *_: pytest.fail("started"))
+    with pytest.raises(package.WhitecapError, match=r"about 1\.5 s"):
+        package.run(marine_bundle, dataset, latency="1s", **OPTIONS)
+    assert [Tuning.stored_for(None).best_batch_size(latency) for latency in (2, 3, np.inf)] == [1, 2, 4]
+
+
+def test_batches_shrink_to_keep_the_latency_when_the_engine_slows(marine_bundle, dataset, device):
+    device.slow_from, ends = 12, [0.0]
+    ends += [device.now for _ in package.run(marine_bundle, dataset, count=8, latency=4, batch_size=2, **OPTIONS)]
+    waits = np.diff(np.unique(ends))
+    assert (waits > 4).sum() == 1
+    assert len(ends) == 65
+
+
+def test_a_latency_that_is_lost_for_good_ends_the_run(marine_bundle, dataset, device):
+    device.slow_from = 3
+    with pytest.raises(package.WhitecapError, match=r"about 3\.0 s"):
+        [*package.run(marine_bundle, dataset, latency=2, **OPTIONS)]
+
+
+def test_a_retry_is_skipped_if_it_would_be_late(device):
+    pacer = Pacer(np.inf, 5, 0, 1, time.monotonic)
+    pacer.begin(1)
+    allowed = []
+    for _ in range(2):
+        device.now += 2
+        allowed.append(pacer.may_retry())
+    assert allowed == [True, False]
+
+
+def test_a_start_up_that_outlasts_the_budget_stops_early(device):
+    watch = Pacer(60, np.inf, 0, 1, time.monotonic).watching(lambda *_: None)
+    watch("Building engines", 0, 10)
+    device.now = 20
+    with pytest.raises(package.WhitecapError, match="building engines"):
+        watch("Building engines", 1, 10)
+
+
+def test_the_forecast_is_what_a_run_takes(marine_bundle, dataset, device):
+    forecast = package.run(marine_bundle, dataset, count=3, **OPTIONS).forecast()
+    device.now = 0.0
+    assert len([*package.run(marine_bundle, dataset, count=3, **OPTIONS)]) == forecast.samples
+    assert forecast.total == pytest.approx(device.now, rel=0.01)
+
+
+def test_a_dry_run_writes_nothing(marine_bundle, dataset, tmp_path):
+    assert "Forecast: 8 samples in" in whitecap(
+        "run", marine_bundle, dataset, "-o", tmp_path / "out", *QUICK, "--dry-run"
+    )
+    assert not (tmp_path / "out").exists()
+
+
+def test_out_of_device_memory_is_tried_again_in_smaller_batches(marine_bundle, dataset, device, tmp_path):
+    device.most_rows = 8
+    [*package.run(marine_bundle, dataset, tmp_path, batch_size=8, **OPTIONS)]
+    assert [record["status"] for record in records(tmp_path)] == ["kept"] * 8

@@ -1,0 +1,199 @@
+"""The label check, with the published DINOv2 and real photos."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import whitecap as package
+from tests.tools import noise_photo, read, records, refusal, save, seascape, whitecap, write
+from whitecap.arrays import Size, resize_photo
+from whitecap.bundle import Bundle
+from whitecap.datasets.sources import read_mask, read_photo
+from whitecap.engines.selection import cache_for_target
+from whitecap.runtime import generate
+from whitecap.runtime.autoencoder import to_signed
+from whitecap.runtime.building import open_networks, profiles
+from whitecap.runtime.check import fitting
+from whitecap.runtime.check.checker import Checker
+from whitecap.runtime.check.reference import folds_of, reference_pairs
+from whitecap.runtime.filters import ClipSeg
+from whitecap.runtime.survey import most_useful_first, survey
+
+MASTR = package.read_classes("mastr1325")
+BOAT = slice(300, 340), slice(230, 294)
+
+
+@pytest.fixture(scope="module")
+def scene(data):
+    """A pair that the head is not fitted on: its photo, its mask, and that photo with a boat pasted on the water."""
+    source = package.Dataset.open(data / "mastr1325-layout").sources[-1]
+    photo, mask = read_photo(source), read_mask(source, MASTR)
+    assert (mask[290:350, 220:304] == 1).all()
+    with_boat = photo.copy()
+    with_boat[BOAT] = resize_photo(read(data / "lars/val/images/smd_seq03_00050.jpg")[380:560, 500:900], Size(64, 40))
+    return photo, mask, with_boat
+
+
+def test_check_tells_right_labels_from_planted_faults(starter_bundle, real_pairs, scene, tmp_path):
+    photo, mask, with_boat = scene
+    phantom = mask.copy()
+    phantom[BOAT] = 0
+    cases = {
+        "0001": (photo, mask),
+        "0002": (with_boat, mask),
+        "0003": (photo, phantom),
+        "0004": (photo, np.roll(mask, 60, 0)),
+    }
+    for name, (image, label) in cases.items():
+        save(tmp_path / f"images/{name}.png", image)
+        save(tmp_path / f"masks/{name}m.png", label)
+    printed = whitecap("check", starter_bundle, tmp_path, "--reference", real_pairs, "--json")
+    right, invented, lost, shifted = map(json.loads, printed.splitlines())
+    assert list(right) == ["source", "status", "agreement", "ignored", "reason"]
+    assert (right["source"], right["status"], right["reason"]) == ("masks/0001m.png", "kept", None)
+    assert right["agreement"] > 0.85
+    assert right["ignored"] < 0.03
+    assert invented["reason"].startswith("invented object: at 5")
+    assert lost["reason"] == "lost object: obstacle at 51% across and 83% down"
+    assert shifted["reason"].startswith("wrong layout")
+
+
+@pytest.fixture
+def run_drawing(starter_bundle, real_pairs, monkeypatch, tmp_path):
+    """A checked run of the first source, in which the generator "draws" the given changes to its real photo."""
+
+    def run(*changes):
+        photo = resize_photo(read(real_pairs / "images/0001.jpg"), Size(256, 192))
+        pictures = iter([to_signed(change(photo.copy())) for change in changes])
+        monkeypatch.setattr(generate, "decode", lambda *_: next(pictures))
+        printed = whitecap("run", starter_bundle, real_pairs, "-o", tmp_path, "--limit", 1, "--steps", 1)
+        return records(tmp_path)[0], printed
+
+    return run
+
+
+def test_a_rejected_sample_is_drawn_again_with_a_new_seed(run_drawing, tmp_path):
+    record, printed = run_drawing(np.flipud, lambda photo: photo)
+    (earlier,) = record["earlier"]
+    assert (record["status"], earlier["reason"][:12]) == ("kept", "wrong layout")
+    assert earlier["seed"] != record["seed"]
+    assert "Checked by the fitted head: obstacle, water, sky." in printed
+    assert f"Most rejected styles: {min(set(earlier['styles']) - set(record['styles']))} (1 of 1)" in printed
+    assert json.loads((tmp_path / "run.json").read_text())["checked"] is True
+
+
+def test_after_the_last_attempt_nothing_is_written(run_drawing, tmp_path):
+    record, _ = run_drawing(*[np.flipud] * 3)
+    assert (record["status"], len(record["earlier"]), record["image"]) == ("rejected", 2, None)
+    assert not list(tmp_path.rglob("*.png"))
+
+
+def test_the_head_is_fitted_once_whatever_the_limit(starter_bundle, real_pairs, monkeypatch):
+    next(package.run(starter_bundle, real_pairs, steps=1))
+    monkeypatch.setattr(fitting, "fit_and_calibrate", lambda *_: pytest.fail("fitted again"))
+    assert next(package.run(starter_bundle, real_pairs, steps=1, limit=2, seed=5)).scores
+
+
+def test_only_changed_pixels_are_judged_and_doubtful_ones_are_ignored(starter_bundle, real_pairs, scene):
+    bundle, (photo, mask, _) = Bundle.open(starter_bundle), scene
+    table = MASTR.plus("buoy", "object")
+    checker = Checker(bundle, table, package.Dataset.open(real_pairs), bundle.manifest.recipe.check, [])
+    assert checker.judges() == {"obstacle": "head", "water": "head", "sky": "head", "buoy": "none"}
+    checker.start(open_networks(bundle, "cpu"), lambda *_: None)
+    wrong, changed = mask.copy(), np.ones(mask.shape, bool)
+    wrong[300:310, 100:130], wrong[350:354, 400:404], wrong[300:330, 400:440] = 2, 0, table.named("buoy").id
+    wrong[BOAT], changed[BOAT] = 0, False
+    checked = checker(photo, wrong, changed)
+    label = checked.applied_to(wrong, 4)
+    assert checked.fault is None
+    assert (label[BOAT] == 0).all()
+    for box in [
+        (slice(301, 309), slice(101, 129)),
+        (slice(350, 354), slice(400, 404)),
+        (slice(300, 330), slice(400, 440)),
+    ]:
+        assert (label[box] == 4).all()  # sky in the water, a speck that cannot be verified, a class with no judge
+
+
+def test_masks_alone_need_the_filter_or_consent(starter_bundle, real_pairs, tmp_path):
+    command = ["run", starter_bundle, real_pairs / "masks", "-o", tmp_path, "--limit", 1, "--steps", 1]
+    assert "pass --no-filter" in refusal(*command)
+    assert "Their labels are unchecked" in whitecap(*command, "--no-filter")
+
+
+@pytest.mark.parametrize(("drawn", "fault"), [(0, None), (2, "lost object"), (1, "invented object")])
+def test_the_filter_judges_where_there_are_no_photos(snow_bundle, monkeypatch, drawn, fault):
+    """With a CLIPSeg that knows red for a boat, blue for water and green for sky."""
+    bundle, table = Bundle.open(snow_bundle), package.read_classes("lars")
+    mask = seascape(512, 384)
+    mask[240:336], mask[250:290, 300:360] = 1, 0
+    shown = mask.copy()
+    shown[250:290, 300:360], shown[320:350, 60:100] = 0 if drawn < 2 else 1, 0 if drawn == 1 else 1
+    monkeypatch.setattr(
+        ClipSeg,
+        "scores",
+        lambda self, tile: (tile / 255).transpose(2, 0, 1)[[0, 2, 1, 0]] * [[[0.1]], [[1]], [[1]], [[1]]],
+    )
+    checker = Checker(bundle, table, package.Dataset([], table), bundle.manifest.recipe.check, ["boat"])
+    assert set(checker.judges().values()) == {"filter"}
+    checker.start(open_networks(bundle, "cpu"), lambda *_: None)
+    found = checker(np.uint8([(255, 0, 0), (0, 0, 255), (0, 255, 0)])[shown], mask, mask < 9).fault
+    assert (found and found.partition(":")[0]) == fault
+
+
+def test_the_checker_builds_with_tensorrt(starter_bundle, tmp_path):
+    bundle = Bundle.open(shutil.copytree(starter_bundle, tmp_path / "bundle"))
+    graphs = [graph for graph in bundle.manifest.graphs if graph.name in ("checker", "vae_small_decoder")]
+    cache = cache_for_target(bundle.folder, "sm86")
+    cache.build_missing(graphs, profiles(bundle, bundle.default_sizes, 1), None, lambda *_: None)
+    assert 40e6 < cache.provenance(graphs[0]).cost.weight_bytes < 50e6
+
+
+def sources_with(rare_at, count):
+    masks = [seascape() for _ in range(count)]
+    for index in rare_at:
+        masks[index][60:, :9] = 4
+    return [package.Source(f"{index:03d}", mask, noise_photo(mask.shape)) for index, mask in enumerate(masks)]
+
+
+def test_reference_pairs_cover_a_rare_class():
+    names = [pair.source.name for pair in reference_pairs(sources_with([33, 34, 35], 100), MASTR, 10)]
+    assert len(names) == 10
+    assert {"033", "034", "035"} < set(names)
+
+
+def test_folds_never_split_a_sequence():
+    names = [
+        f"seq_{sequence}_{frame:05d}.png"
+        for sequence, frames in enumerate([3, 1, 4, 2, 5, 1])
+        for frame in range(frames)
+    ]
+    folds = folds_of(names)
+    assert len(set(folds)) > 2
+    assert len({(name[:5], fold) for name, fold in zip(names, folds, strict=True)}) == 6
+    assert folds_of([f"{frame:04d}m.png" for frame in range(8)]) == [0, 0, 1, 1, 2, 2, 3, 3]
+
+
+def test_rare_classes_and_small_obstacles_come_first():
+    sources = sources_with([7], 10)
+    sources[4].mask[58:61, 20:23] = 0
+    assert [one.source.name for one in most_useful_first(survey(sources, MASTR))][:3] == ["007", "004", "000"]
+
+
+def test_evaluate_compares_training_sets_and_refuses_leaks(starter_bundle, real_pairs, data, tmp_path):
+    whitecap("run", starter_bundle, real_pairs, "-o", tmp_path / "out", "--limit", 3, "--steps", 4, "--no-filter")
+    write(tmp_path / "test/classes.csv", "id,name\n0,Obstacles\n1,Water\n2,Sky\n255,void")
+    for source in package.Dataset.open(data / "lars/val").sources[:3]:
+        save(tmp_path / f"test/images/{source.photo.name}", Image.open(source.photo))
+        save(tmp_path / f"test/masks/{source.mask.name}", Image.open(source.mask))
+    command = ["evaluate", starter_bundle, "--generated", tmp_path / "out", "--pairs", 3, "--seeds", 2]
+    printed = whitecap(*command, "--train", real_pairs, "--test", tmp_path / "test")
+    rows = {line[:24].strip(): line[24:].split() for line in printed.splitlines()}
+    assert all(float(mean) > 80 for mean in rows["IoU water"][::3])
+    assert len(rows["obstacle recall"]) >= 3
+    assert all(words in printed for words in ("real only", "+ classical", "water-edge RMSE", "This is a proxy"))
+    assert "3 test frames" in refusal(*command, "--train", tmp_path / "test", "--test", data / "mastr1325-layout")
+    assert "sources of --train" in refusal(*command, "--train", tmp_path / "test", "--test", tmp_path / "test")

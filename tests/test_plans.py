@@ -1,0 +1,177 @@
+"""Plans do the work that they say, and `tune` lets through only those that are shown to be as good."""
+
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from scipy import ndimage
+
+import whitecap as package
+from tests.tools import marine_dataset, noise_photo, psnr, read, records, refusal, whitecap
+from whitecap.arrays import Size, resize_photo
+from whitecap.engines.networks import Networks
+from whitecap.evaluation.plan_trials import MARGINS, Trials
+from whitecap.evaluation.tuner import Tuner
+from whitecap.runtime.denoiser import Denoiser
+from whitecap.runtime.plans import EXACT, PLANS, Plan
+from whitecap.runtime.workshop import Workshop
+
+RUGD = package.read_classes("rugd")
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """Rows computed, by graph."""
+    rows, call = Counter(), Networks.__call__
+
+    def counting(self, name, **given):
+        rows[name] += len(given["text"]) if "text" in self.graphs[name].inputs else 1
+        return call(self, name, **given)
+
+    monkeypatch.setattr(Networks, "__call__", counting)
+    return rows
+
+
+@pytest.mark.parametrize(
+    ("plan", "deep", "last", "decoder"),
+    [
+        ("exact", 54, 54, "vae_decoder"),
+        ("estimated", 40, 40, "vae_decoder"),
+        ("reuse", 20, 40, "vae_decoder"),
+        ("steps-10", 3 * 2 + 2, 6 * 2 + 4, "vae_decoder"),
+        ("steps-4", 4, 4, "vae_small_decoder"),
+    ],
+)
+def test_a_plan_makes_the_calls_that_it_promises(marine_bundle, tmp_path, calls, plan, deep, last, decoder):
+    (sample,) = package.run(marine_bundle, marine_dataset(tmp_path, 1), size="128x64", filter=False, plan=plan)
+    assert (calls["control"], calls["unet_down"], calls["unet_last"]) == (deep, deep, last)
+    assert (calls["condition_encoder"], calls[decoder], sample.plan) == (1, 1, plan)
+
+
+def test_the_free_estimate_of_cod_is_near_the_probes(marine_bundle, tmp_path):
+    probed, estimated = (
+        next(package.run(marine_bundle, marine_dataset(tmp_path, 1), size="128x64", filter=False, plan=plan))
+        for plan in ("exact", "estimated")
+    )
+    assert estimated.details["cod"][0] == pytest.approx(probed.details["cod"][0], rel=0.5)
+    assert psnr(estimated.image, probed.image) > 35
+
+
+def meadow(width):
+    return package.Dataset([package.Source("a", np.full((128, width), 3, np.uint8), noise_photo((128, width)))], RUGD)
+
+
+def test_reuse_is_exact_where_the_inputs_stand_still(snow_bundle, monkeypatch):
+    """Also for tiles that take turns, each of which must get its own features back."""
+    call, firsts, outputs = Denoiser.__call__, {}, {}
+
+    def standing_still(self, *given):
+        outputs.setdefault(self, []).append(call(self, *firsts.setdefault(self, given)))
+        return outputs[self][-1]
+
+    monkeypatch.setattr(Denoiser, "__call__", standing_still)
+    next(package.run(snow_bundle, meadow(600), filter=False, steps=2, plan="reuse"))
+    assert len(outputs) == 3
+    assert all(np.array_equal(full, reusing) for full, reusing in outputs.values())
+
+
+def test_only_a_leading_candidate_is_finished_and_it_is_filtered_again(own_filter_bundle, calls):
+    (sample,) = package.run(own_filter_bundle, meadow(128), steps=10, plan=Plan(name="previews", preview=0.2))
+    assert sample.status == "kept"
+    assert (calls["unet_down"], calls["filter"]) == (2 * (4 * 2 + 8), 1 + 4 + 1)
+
+
+def trials(plan, changes, spread=0.002, sources=20):
+    rng, made = np.random.default_rng(len(changes)), Trials(plan, seconds=1, kept=1)
+    for source in range(sources):
+        made.measures[str(source)].append(
+            {name: 0.5 + changes.get(name, 0) + rng.normal(0, spread) for name in MARGINS}
+        )
+    return made
+
+
+@pytest.mark.parametrize(
+    ("changes", "options", "outcome", "limiting"),
+    [
+        ({"agreement": -0.005, "object recall": -0.015, "diversity": -0.02, "distance": 0.045}, {}, "passed", None),
+        ({"agreement": 0.1, "distance": -0.2}, {}, "passed", None),
+        ({"agreement": -0.015}, {}, "failed", "agreement"),
+        ({"object recall": -0.025}, {}, "failed", "object recall"),
+        ({"diversity": -0.03}, {}, "failed", "diversity"),
+        ({"distance": 0.055}, {}, "failed", "distance"),
+        ({"agreement": 0}, {"spread": 0.05}, "too few samples", "agreement"),
+        ({"agreement": 0}, {"sources": 7}, "too few samples", "agreement"),
+    ],
+)
+def test_the_margins(changes, options, outcome, limiting):
+    result = trials(PLANS["reuse"], changes, **options).against(trials(EXACT, {}))
+    assert (result.outcome, result.limiting) == (outcome, limiting)
+
+
+def blurred(image):
+    return ndimage.gaussian_filter(image, (2, 2, 0))
+
+
+def without_small_objects(image):
+    image[150:166, 120:140] = image[150:166, 90:110]
+    return image
+
+
+@pytest.mark.parametrize(
+    ("spoil", "measure"), [(blurred, "distance"), (without_small_objects, "object recall"), (None, "diversity")]
+)
+def test_tune_turns_down_blur_lost_small_objects_and_sameness(starter_bundle, real_pairs, monkeypatch, spoil, measure):
+    """The "generator" gives each real photo, with a small boat, in one of two lights."""
+    make, photos = Workshop.make, {source.name: source.photo for source in package.Dataset.open(real_pairs).sources}
+
+    def drawing(self, orders, plan, *rest):
+        (sample,) = make(self, orders, Plan(name=plan.name, steps=1), *rest)
+        image, mask = resize_photo(read(photos[sample.source]), Size(256, 192)).copy(), sample.mask.copy()
+        image[150:166, 120:140], mask[150:166, 120:140] = (200, 40, 30), 0
+        if sample.variant and (plan == EXACT or spoil):
+            image = image // np.uint8([2, 2, 1])
+        return [replace(sample, image=spoil(image) if spoil and plan != EXACT else image, mask=mask)]
+
+    monkeypatch.setattr(Workshop, "make", drawing)
+    tuning = package.tune(starter_bundle, real_pairs, plans=[Plan(name="spoilt")], steps=19)
+    change, margin = tuning.results[1].changes[measure]
+    assert (tuning.results[1].outcome, tuning.plan) == ("failed", EXACT)
+    assert abs(change) - margin > MARGINS[measure]
+
+
+def test_a_confirmed_plan_becomes_the_default_for_its_recipe_alone(starter_bundle, real_pairs, tmp_path, monkeypatch):
+    seeds = []
+
+    def measured(self, made, seed, share):
+        seeds.append(seed)
+        lucky = made.plan.name == "steps-6" and seed > 1000
+        made.measures[str(made.rounds)].append(
+            dict.fromkeys(MARGINS, 0.4 if lucky or made.plan.name == "steps-4" else 0.5)
+        )
+        made.rounds, made.kept, made.seconds = (
+            made.rounds + 1,
+            made.kept + 1,
+            made.seconds + 10 - list(PLANS).index(made.plan.name),
+        )
+        return True
+
+    monkeypatch.setattr(Tuner, "_trial", measured)
+    printed = whitecap("tune", starter_bundle, real_pairs, "--steps", 3)
+    outcomes = {line.split()[0]: line for line in printed.splitlines()}
+    assert ("failed" in outcomes["steps-4"], "not confirmed" in outcomes["steps-6"]) == (True, True)
+    assert len(set(seeds)) == 2
+    for steps, plan in ((3, "reuse-4"), (2, "exact")):
+        whitecap("run", starter_bundle, real_pairs, "-o", tmp_path / plan, "--steps", steps, "--limit", 1)
+        assert records(tmp_path / plan)[0]["plan"] == plan
+
+
+def test_tune_says_when_its_time_was_too_short_to_tell(starter_bundle, real_pairs):
+    assert "too few to tell" in whitecap("tune", starter_bundle, real_pairs, "--steps", 5, "--time-limit", "1s")
+
+
+def test_what_tune_and_plans_need(marine_bundle, own_filter_bundle, data, tmp_path):
+    assert "a bundle with a checker" in refusal("tune", marine_bundle, marine_dataset(tmp_path))
+    assert "needs a small decoder" in refusal(
+        "run", own_filter_bundle, data / "rugd", "-o", tmp_path / "out", "--plan", "steps-4"
+    )

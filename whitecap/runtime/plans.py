@@ -1,0 +1,61 @@
+"""A plan: which shortcuts the sampler takes. The defaults take none that changes the image."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import tomli
+from pydantic import Field
+
+from whitecap.errors import WhitecapError, did_you_mean
+from whitecap.recipes.schema import Sampler, Section, Share
+from whitecap.runtime.schedulers import NoiseSchedule, Solver, Step, schedule
+
+
+class Plan(Section):
+    name: str
+    steps: int | None = Field(None, ge=1)  # at most this many
+    solver: Literal["ddim", "dpm++2m"] | None = None
+    spacing: Literal["leading", "linspace", "trailing"] | None = None
+    estimate_cod: bool = False
+    refresh: int = Field(1, ge=1)  # ControlNet and the deep segments run at every n-th step
+    guidance: Share = 1.0  # of the steps, from the first
+    small_decoder: bool = False
+    preview: float = Field(1.0, gt=0, le=1)  # of the steps, after which repainting's candidates are judged
+
+    def course(self, sampler: Sampler, noise: NoiseSchedule) -> "Course":
+        solver, count = self.solver or sampler.solver, min(self.steps or sampler.steps, sampler.steps)
+        noise = noise.model_copy(update={"timestep_spacing": self.spacing or noise.timestep_spacing})
+        return Course(
+            self, schedule(noise, solver, count), sampler.guidance, round(self.guidance * count), noise, solver
+        )
+
+
+@dataclass(frozen=True)
+class Course:
+    """A plan, worked out for one recipe and checkpoint."""
+
+    plan: Plan
+    steps: list[Step]
+    w: float
+    guided_steps: int
+    noise: NoiseSchedule
+    solver_name: str
+    batch_size: int = 1  # latents in one denoiser call
+
+    def is_guided(self, step: Step) -> bool:
+        return step.index < self.guided_steps
+
+    def solver(self) -> Solver:
+        return Solver(self.noise, self.solver_name)
+
+
+_TABLES = tomli.loads(Path(__file__).with_suffix(".toml").read_text("utf-8"))
+PLANS = {name: Plan(name=name, **table) for name, table in _TABLES.items()}
+EXACT = PLANS["exact"]
+
+
+def plan_named(plan: str | Plan) -> Plan:
+    if isinstance(plan, str) and plan not in PLANS:
+        raise WhitecapError(f"There is no plan '{plan}'. Choose from: {', '.join(PLANS)}.{did_you_mean(plan, PLANS)}")
+    return PLANS[plan] if isinstance(plan, str) else plan

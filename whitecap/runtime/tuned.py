@@ -1,0 +1,52 @@
+"""What `tune` found, stored in the bundle. It holds for one bundle, recipe, set of sizes and engine."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, ValidationError
+
+from whitecap.files import write_whole
+from whitecap.runtime.plans import EXACT, Plan
+from whitecap.runtime.workshop import Workshop
+
+Outcome = Literal["baseline", "confirmed", "passed", "not confirmed", "failed", "too few samples"]
+
+
+class PlanResult(BaseModel):
+    plan: Plan
+    outcome: Outcome
+    sources: int
+    seconds: float | None  # for each kept sample
+    changes: dict[str, tuple[float, float] | None]  # against exact: the mean, and the 95% margin
+    limiting: str | None  # the measure that kept it from passing
+
+
+class Tuning(BaseModel):
+    results: list[PlanResult] = []
+    plan: Plan = EXACT  # the fastest that was confirmed
+    batch_seconds: dict[int, float] = {}  # for one batch of each size, on that plan
+
+    @classmethod
+    def stored_for(cls, workshop: Workshop) -> "Tuning":
+        try:
+            return cls.model_validate_json(_path(workshop).read_bytes())
+        except (FileNotFoundError, ValidationError):  # `exact` is always safe
+            return cls()
+
+    def store_for(self, workshop: Workshop) -> Path:
+        (path := _path(workshop)).parent.mkdir(exist_ok=True)
+        write_whole(path, self.model_dump_json(indent=1).encode())
+        return path
+
+    def best_batch_size(self, latency: float) -> int:
+        """A larger one has to be clearly quicker for each sample, as it costs memory."""
+        in_time = {size: seconds for size, seconds in self.batch_seconds.items() if seconds <= 0.8 * latency}
+        return min(in_time, key=lambda size: in_time[size] / size**0.9, default=1)
+
+
+def _path(workshop: Workshop) -> Path:
+    engine = workshop.networks.engine
+    key = [workshop.bundle.digest, workshop.recipe.model_dump(), workshop.sizes, engine.name, engine.device]
+    return workshop.bundle.folder / "tuning" / f"{hashlib.sha256(json.dumps(key).encode()).hexdigest()[:24]}.json"

@@ -1,0 +1,92 @@
+"""A bundle, a dataset and settings, set up to make batches of samples. `run` and `tune` both use one."""
+
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from whitecap.arrays import Photo
+from whitecap.bundle import Bundle
+from whitecap.datasets.dataset import Dataset
+from whitecap.datasets.sample import Record, Sample, sample_name
+from whitecap.datasets.sources import read_mask, read_photo
+from whitecap.engines.networks import Networks
+from whitecap.errors import WhitecapError
+from whitecap.progress import Progress
+from whitecap.recipes.schema import GenerateRecipe
+from whitecap.runtime.autoencoder import SMALL_DECODER, decoder_for
+from whitecap.runtime.building import build_missing, open_networks
+from whitecap.runtime.generate import Generator
+from whitecap.runtime.method import Method, Pace, Task
+from whitecap.runtime.noise import sample_seed
+from whitecap.runtime.plans import Plan
+from whitecap.runtime.repaint import Repainter
+from whitecap.runtime.settings import Settings
+from whitecap.runtime.survey import Survey
+
+
+@dataclass(frozen=True)
+class Order:
+    """One sample, read and prepared. `work` is already the sample where there is nothing to make."""
+
+    survey: Survey
+    work: Any
+    photo: Photo | None = None
+
+
+class Workshop:
+    def __init__(self, bundle: Bundle, dataset: Dataset, settings: Settings) -> None:
+        self.bundle, self.settings = bundle, settings
+        self.recipe = recipe = settings.recipe_for(bundle)
+        self.sizes = settings.sizes_for(bundle, recipe)
+        self.source_classes = dataset.ready_classes()
+        self.method: Method[Any] = (
+            Generator(bundle, recipe, dataset, self.sizes, settings)
+            if isinstance(recipe, GenerateRecipe)
+            else Repainter(bundle, recipe, dataset, self.sizes, settings)
+        )
+
+    @cached_property
+    def networks(self) -> Networks:
+        return open_networks(self.bundle, self.settings.engine)
+
+    def can_follow(self, plan: Plan) -> bool:
+        return not plan.small_decoder or SMALL_DECODER in self.networks.graphs
+
+    def start(self, plans: Iterable[Plan], batch_size: int, progress: Progress) -> None:
+        build_missing(self.bundle, self.networks, self.sizes, batch_size, progress)
+        decoders = {decoder_for(plan.small_decoder) for plan in plans}
+        self.networks.load([*self.method.start(self.networks, progress), *sorted(decoders)], progress)
+
+    def order(self, survey: Survey, variant: int, seed: int) -> Order:
+        """Safe on another thread. A source that cannot be read fails its sample and no other."""
+        source = survey.source
+        try:
+            self.method.admit(survey.class_ids)
+            task = Task(source.name, read_mask(source, self.source_classes), read_photo(source), variant, seed)
+            return Order(survey, self.method.prepare(task), task.photo)
+        except WhitecapError as error:
+            name, own_seed = sample_name(source.name, variant), sample_seed(seed, source.name, variant)
+            return Order(survey, Sample(name, source.name, variant, own_seed, "failed", str(error)))
+
+    def make(self, orders: Sequence[Order], plan: Plan, batch_size: int, pace: Pace) -> list[Sample]:
+        start, batch = time.perf_counter(), [order.work for order in orders if not isinstance(order.work, Sample)]
+        course = replace(plan.course(self.recipe.sampler, self.bundle.manifest.noise_schedule), batch_size=batch_size)
+        made = iter(self.method.make(batch, course, pace) if batch else [])
+        seconds = round((time.perf_counter() - start) / len(orders), 3)
+        samples = [order.work if isinstance(order.work, Sample) else next(made) for order in orders]
+        return [
+            replace(sample, plan=plan.name, seconds=seconds, details=sample.details | self._facts(order.survey, sample))
+            for order, sample in zip(orders, samples, strict=True)
+        ]
+
+    def _facts(self, survey: Survey, sample: Sample) -> Record:
+        if sample.mask is None:
+            return {"source_digest": survey.digest}
+        classes, shares = self.method.classes, dict[str, list[float]]()
+        for side, by_id in enumerate((survey.shares, classes.shares(sample.mask))):
+            for class_id, share in by_id.items():
+                pair = shares.setdefault(classes[class_id].name, [0, 0])
+                pair[side] = round(pair[side] + share, 6)
+        return {"shares": shares, "source_digest": survey.digest}
