@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-full lint
+.PHONY: demo test test-full test-install lint
 
 demo: .venv/.installed
 	$(BIN)/python cli.py demo
@@ -11,6 +11,9 @@ test: .venv/.installed
 
 test-full: .venv/.installed
 	$(BIN)/pytest -m full_size
+
+test-install:
+	tests/check_install.sh
 
 lint: .venv/.installed
 	$(BIN)/ruff check .

@@ -40,6 +40,7 @@ class Counting:
 
     def __call__(self, name: str, /, **given: Any) -> dict[str, Any]:
         self._latest |= {key: torch.as_tensor(value).to("meta") for key, value in given.items()}
+        self._latest["control_scale"] = torch.ones(1)  # in fp32
         with FlopCounterMode(display=False) as counter:
             self._latest |= self.segments[name](self._latest)
         self.flops += counter.get_total_flops()

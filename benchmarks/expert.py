@@ -95,7 +95,7 @@ def main() -> None:
     )
 
     def counts(steps: int) -> np.ndarray:
-        return np.array([read(picture(pipe, sample, steps, guidance=2), sample.mask)[0] for sample in samples])
+        return np.array([read(picture(pipe, sample, steps, guidance=1.5), sample.mask)[0] for sample in samples])
 
     plain = counts(20)
     deep_cache(assemble(pipe, STARTERS / "small-decoder"))

@@ -53,16 +53,16 @@ def draw(seed, step, role, shape):
 @torch.no_grad()
 def algorithm_2(pipe, condition, prompt, seed, steps=20, fault=None):
     """All four branches in one batch at every step. Returns the image and each step's `s` and COD."""
-    y_p, y_u = pipe.encode_prompt(prompt, "cpu", 1, True, "")
+    y_p, y_u = pipe.encode_prompt(prompt, pipe.device, 1, True, "")
     condition = condition[:, ::-1] if fault == "flipped mask" else condition
-    mask = torch.from_numpy(condition / np.float32(255)).permute(2, 0, 1)[None].repeat(4, 1, 1, 1)
-    z = draw(seed, 0, 0, (4, mask.shape[2] // 8, mask.shape[3] // 8))
+    mask = torch.from_numpy(condition / np.float32(255)).permute(2, 0, 1)[None].repeat(4, 1, 1, 1).to(y_p)
+    z = draw(seed, 0, 0, (4, mask.shape[2] // 8, mask.shape[3] // 8)).to(y_p)
     s, sigma_r, trace = 0.1, 0.0 if fault == "no sigma_r" else 0.1, []
     pipe.scheduler.set_timesteps(steps)
     for step, t in enumerate(pipe.scheduler.timesteps):
         gamma = float(np.clip((0.9 - t.item() / 1000) / (0.9 - 0.6), 0, 1))
         scale = 1.0 if fault == "frozen lambda" else 0.6 + 0.4 * gamma
-        n, e_p, e_u, n_1, n_2 = (draw(seed, step, role, y_p.shape[1:]) for role in (1, 2, 3, 4, 5))
+        n, e_p, e_u, n_1, n_2 = (draw(seed, step, role, y_p.shape[1:]).to(y_p) for role in (1, 2, 3, 4, 5))
         a, kept = s * (1 - gamma) ** 0.5, gamma**0.5
         y = torch.cat(
             [

@@ -7,6 +7,7 @@ from whitecap import Dataset, Source, WhitecapError, inspect, read_classes
 from whitecap.datasets.class_files import BUILT_IN, classes_csv
 from whitecap.datasets.classes import ClassTable, LabelClass
 from whitecap.datasets.sources import read_mask, read_photo
+from whitecap.recipes import load_recipe
 from whitecap.runtime.palette import ADE20K
 
 COLOURS = np.array([(255, 0, 0), (0, 0, 255), (0, 255, 255)], np.uint8)
@@ -215,3 +216,14 @@ def test_inspect_lists_unknown_values_and_keeps_edits(tmp_path):
     assert "2 masks, 0 with a photo" in whitecap("inspect", tmp_path, "-o", tmp_path / "new.csv")
     assert [(one.id, one.name) for one in read_classes(tmp_path / "new.csv")][2:] == [(2, "sky"), (7, ""), (14, "")]
     assert np.array_equal(read(tmp_path / "masks/a.png"), seascape())
+
+
+def test_recipes_as_people_type_them(tmp_path):
+    typed = '\ufeff# Our recipe\r\n\r\nExtends = "MARINE"\r\n[Sampler]\r\n  Solver = "DPM++2M"\r\nSteps = 12.0\r\n'
+    clean = 'extends = "marine"\nsampler = {solver = "dpm++2m", steps = 12}'
+    assert load_recipe(write(tmp_path / "a.toml", typed)) == load_recipe(write(tmp_path / "b.toml", clean))
+
+
+def test_a_bad_row_of_a_label_map_is_named(tmp_path):
+    with pytest.raises(WhitecapError, match="the row 'boat:red::'"):
+        read_classes(write(tmp_path / "labelmap.txt", "sky:0,0,0::\nwater:0,0,9::\nboat:red::"))

@@ -74,6 +74,8 @@ def test_yolo_boxes_are_refused(data, tmp_path):
     shutil.copytree(data / "formats/yolo-seg", tmp_path / "yolo", copy_function=shutil.copyfile)
     write(tmp_path / "yolo/labels/train/1.txt", "2 0.5 0.5 0.2 0.2\n")
     assert "Boxes cannot be used" in refusal("inspect", tmp_path / "yolo")
+    write(tmp_path / "yolo/labels/train/1.txt", "")  # YOLO's way to say that a photo shows no object
+    assert (only_mask(tmp_path / "yolo")[0] == 255).all()
 
 
 def test_voc_and_cvat(data):

@@ -87,8 +87,11 @@ def _rows(text: str) -> list[Row]:
     lines = text.splitlines()
     entries = [line.strip() for line in lines if line.strip() and not line.startswith("#")]
     for form in LISTS:
-        if entries and all(matches := [form.fullmatch(entry) for entry in entries]):
-            return [match.groupdict() for match in matches if match]
+        matches = {entry: form.fullmatch(entry) for entry in entries}
+        if sum(map(bool, matches.values())) > len(matches) / 2:
+            if odd := [entry for entry, match in matches.items() if not match]:
+                raise ValueError(f"the row '{odd[0]}' is not of the form {LISTS[form]}")
+            return [match.groupdict() for match in matches.values() if match]
     start, delimiter, columns = _headings(lines)
     return _under(columns, _cells("\n".join(lines[start + 1 :]), delimiter))
 

@@ -83,8 +83,7 @@ def _coco(root: Path, path: Path, photos: list[File]) -> Found | None:
         if not (isinstance(fields, dict) and {"images", "annotations", "categories"} <= fields.keys()):
             return None
         for one in fields["annotations"]:
-            if one.get("segmentation"):
-                shapes[one["image_id"]].append((one["category_id"], one["segmentation"]))
+            shapes[one["image_id"]].append((one["category_id"], one.get("segmentation")))
         sources = []
         for image in fields["images"]:
             file = image["file_name"].replace("\\", "/")
@@ -122,8 +121,10 @@ def _table(names: Iterable[tuple[Any, Any]]) -> ClassTable:
 
 def _drawn(shapes: list[Shape], size: Size, name: str) -> Mask:
     """Small shapes lie on large ones, as a buoy does on the water. Where there is none, there is no class."""
-    if not shapes:
-        raise WhitecapError(f"{name} has no polygon and no run-length mask. Boxes alone are no segmentation labels.")
+    if not all(shape for _, shape in shapes):  # it would get the label of whatever lies under it
+        raise WhitecapError(
+            f"{name} has an object with no polygon and no run-length mask. Boxes alone are no segmentation labels."
+        )
     if not 0 < size.width * size.height <= MOST_PIXELS:
         raise WhitecapError(f"{name} is {size}, past the limit of {MOST_PIXELS // 10**6} megapixels.")
     mask = np.full(size[::-1], USUAL_IGNORE_ID, np.uint8)

@@ -1,7 +1,7 @@
 """Opens the engine that was asked for, or says why it cannot. It never substitutes another."""
 
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from whitecap.engines import cuda
 from whitecap.engines.base import Engine
@@ -34,9 +34,9 @@ def cache_for_target(folder: Path, target: str) -> EngineCache:
     return _cache(folder, trt, target.lower().replace("_", ""), gpu="")
 
 
-def _cache(folder: Path, trt: object, target: str, gpu: str) -> EngineCache:
-    if capabilities := getattr(trt, "ComputeCapability", None):
-        known = sorted(name.lower() for name in capabilities.__members__ if name.startswith("SM"))
+def _cache(folder: Path, trt: Any, target: str, gpu: str) -> EngineCache:
+    if trt.__name__ == RTX:
+        known = sorted(name.lower() for name in trt.ComputeCapability.__members__ if name.startswith("SM"))
         if target not in known:
             raise WhitecapError(
                 f"TensorRT-RTX builds for {', '.join(known)}, not for {target}. "

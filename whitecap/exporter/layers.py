@@ -57,7 +57,9 @@ def self_attention(layer: Any, output: Any, heads: int, tokens: Tensor) -> Tenso
 class FusedAttention:
     """A diffusers attention processor, for tokens (the UNet) and for feature maps (the VAE)."""
 
-    def __call__(self, layer: Any, hidden: Tensor, encoder_hidden_states: Tensor | None = None, **_: object) -> Tensor:
+    def __call__(
+        self, layer: Any, hidden: Tensor, encoder_hidden_states: Tensor | None = None, temb: None = None, **_: object
+    ) -> Tensor:
         is_map = hidden.ndim == 4
         tokens = layer.group_norm(hidden).flatten(2).transpose(1, 2) if is_map else hidden
         context = tokens if encoder_hidden_states is None else encoder_hidden_states

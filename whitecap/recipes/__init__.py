@@ -56,7 +56,7 @@ def revise(recipe: Recipe | None, changes: Table, origin: str) -> Recipe:
 
 def _read(name: str | Path, pinned: Table, extended_by: tuple[Path, ...]) -> Table:
     folder = extended_by[-1].parent if extended_by else Path()
-    path = BUILT_IN.get(str(name), folder / name).resolve()
+    path = BUILT_IN.get(str(name).lower(), folder / name).resolve()
     if not path.is_file():
         raise WhitecapError(
             f"'{name}' is neither a file nor a built-in recipe ({', '.join(BUILT_IN)})."
@@ -65,12 +65,23 @@ def _read(name: str | Path, pinned: Table, extended_by: tuple[Path, ...]) -> Tab
     if path in extended_by:
         raise WhitecapError(f"The recipe {path} extends itself.")
     try:
-        table = tomli.loads(path.read_text("utf-8-sig"))
+        table = _lower_case(tomli.loads(path.read_text("utf-8-sig")), path)
     except (tomli.TOMLDecodeError, UnicodeError) as error:
         raise WhitecapError(f"The recipe {path} is not TOML in UTF-8: {error}.") from None
     parent = table.pop("extends", None)
-    table |= pinned if str(name) in BUILT_IN else {}
+    table |= pinned if str(name).lower() in BUILT_IN else {}
     return _merge(_read(str(parent), pinned, (*extended_by, path)), table) if parent else table
+
+
+def _lower_case(table: Table, path: Path) -> Table:
+    """Keys, and values that are one of a few words, mean the same in any case."""
+    lowered: Table = {}
+    for key, value in ((key.lower(), value) for key, value in table.items()):
+        if key in lowered:
+            raise WhitecapError(f"The recipe {path} has the key '{key}' twice, in different case.")
+        is_word = key in ("method", "solver", "norm") and isinstance(value, str)
+        lowered[key] = _lower_case(value, path) if isinstance(value, dict) else value.lower() if is_word else value
+    return lowered
 
 
 def _merge(below: Table, above: Table) -> Table:

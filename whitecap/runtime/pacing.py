@@ -1,7 +1,7 @@
 """Keeps a run within its budget and each sample within its latency, by what it measures as it goes."""
 
-import math
 import time
+from collections import deque
 from collections.abc import Callable
 
 from whitecap.errors import WhitecapError
@@ -9,7 +9,7 @@ from whitecap.progress import Progress, duration
 
 CLOSING = 0.4  # seconds that are kept for the last write, the report and the exit
 CLOSING_SHARE, MOST_CLOSING = 0.005, 20  # and a share of the budget: a long run's report takes longer
-SLOWDOWN = 2.2  # the next stretch between two ticks may be this much longer than any before it
+SLOWDOWN = 2.2  # the next stretch between two ticks may be this much longer than it was last time
 EARLY_STEPS = 0.5  # the first steps cost up to twice the average, as they are probed and guided
 MOST_LATE = 3  # samples in a row
 
@@ -25,10 +25,12 @@ class Pacer:
         self.batch_size = batch_size
         self._budget, self._latency, self._began, self._clock = budget, latency, began, clock
         self._deadline = began + budget - CLOSING - min(CLOSING_SHARE * budget, MOST_CLOSING)
-        self._each: float | None = None  # seconds for one sample, in the last batch
-        self._gaps = [0.0, 0.0]  # the longest between two ticks, in the last batch and in this one
+        self._each: deque[float] = deque(maxlen=3)  # seconds for one sample, in the last batches
+        # Seconds for one sample from tick to tick, in the last batch and in this one.
+        self._gaps_before: list[float] = []
+        self._gaps: list[float] = []
         self._batch_began = self._ticked = self._attempt_began = began
-        self._late = 0
+        self._samples, self._late, self._retrying = 1, 0, False
 
     def require(self, seconds: float, start_up: float = 0) -> None:
         """Refuses at once what one sample of `seconds` shows to be impossible."""
@@ -57,20 +59,23 @@ class Pacer:
         """How many of `samples` to make now, in one batch. 0 ends the run."""
         now, samples = self._clock(), min(samples, self.batch_size)
         self._batch_began = self._ticked = self._attempt_began = now
-        self._gaps = [self._gaps[1], 0.0]
-        if self._each is None or math.isinf(self._budget):
-            return samples
-        return max(min(samples, int((self._deadline - now) / self._each)), 0)
+        if self._each and (left := self._deadline - now) < samples * self._each[-1]:
+            samples = max(int(left / self._each[-1]), int(left >= min(self._each)))
+        self._gaps, self._samples, self._retrying = [], samples, False
+        return samples
 
     def tick(self, share: float) -> None:
+        """Gives the batch up if the next tick, at half speed, would come too late."""
         now = self._clock()
-        self._gaps[1], self._ticked = max(self._gaps[1], now - self._ticked), now
-        out_of_time = share < 1 and now + SLOWDOWN * max(self._gaps) > self._deadline
-        if self._each is None and share > 0:
+        self._gaps.append((now - self._ticked) / self._samples)
+        self._ticked, expected = now, self._gaps_before[len(self._gaps) : len(self._gaps) + 1] or self._gaps
+        margin = SLOWDOWN * max(expected) * self._samples
+        out_of_time = (share < 1 or self._retrying) and now + margin > self._deadline
+        if not self._each and 0 < share < 1:
             foreseen = (now - self._batch_began) / share
             if out_of_time or self._batch_began + EARLY_STEPS * foreseen > self._deadline:
-                raise self._too_short("the first sample", self._batch_began + foreseen + SLOWDOWN * max(self._gaps))
-            if share >= 0.2 and self.batch_size == 1 and EARLY_STEPS * foreseen > self._latency:
+                raise self._too_short("the first sample", self._batch_began + foreseen + margin)
+            if share >= 0.2 and self._samples == 1 and EARLY_STEPS * foreseen > self._latency:
                 self.require(foreseen)
         if out_of_time:
             raise OutOfTimeError
@@ -79,17 +84,19 @@ class Pacer:
         """Whether another attempt, as long as the last, ends in time."""
         now = self._clock()
         end, self._attempt_began = now + 1.1 * (now - self._attempt_began), now
-        return end <= min(self._batch_began + self._latency, self._deadline)
+        self._retrying = end <= min(self._batch_began + self._latency, self._deadline)
+        return self._retrying
 
-    def end(self, samples: int) -> None:
+    def end(self) -> None:
         seconds = self._clock() - self._batch_began
-        self._each, self._late = max(seconds / samples, 1e-9), self._late + 1 if seconds > self._latency else 0
-        if self._late and samples > 1:
-            self.batch_size, self._late = max(min(int(self._latency / self._each), samples - 1), 1), 0
+        self._each.append(max(seconds / self._samples, 1e-9))
+        self._gaps_before, self._late = self._gaps, self._late + 1 if seconds > self._latency else 0
+        if self._late and self._samples > 1:
+            self.batch_size, self._late = max(int(self._latency / self._each[-1]), 1), 0
 
     def require_latency(self) -> None:
-        if self._late >= MOST_LATE and self._each:
-            self.require(self._each)
+        if self._late >= MOST_LATE:
+            self.require(self._each[-1])
 
     def _too_short(self, what: str, end: float) -> WhitecapError:
         return WhitecapError(

@@ -133,7 +133,7 @@ class Run(Iterator[Sample]):
                 pacer.batch_size //= 2
                 continue
             if not all(isinstance(order.work, Sample) for order in orders[:size]):
-                pacer.end(size)
+                pacer.end()
             yield from zip(orders, samples, strict=False)
             orders = orders[size:]
 

@@ -1,0 +1,40 @@
+"""The published architectures with random weights: `make test-full`. Allow 12 GB of memory and half an hour."""
+
+import shutil
+
+import numpy as np
+import pytest
+
+import whitecap as package
+from benchmarks.common import full_size
+from tests.tools import read, records, whitecap, write
+
+pytestmark = pytest.mark.full_size
+
+
+@pytest.mark.parametrize("recipe", ["marine", "snow"])
+def test_tensorrt_engines_fit_a_small_board(published, recipe):
+    _, bundle = full_size(recipe)
+    for stale in bundle.glob("engines/tensorrt*"):
+        shutil.rmtree(stale)
+    built = package.build(bundle, engine="tensorrt", target="sm86", sizes=["512x512"])
+    assert all(0 < cost.weight_bytes < 1e9 and 0 < cost.peak_host_bytes <= 5e9 for cost in built.costs.values())
+    assert built.peak_bytes <= 3.5e9
+
+
+def test_one_marine_sample(data, tmp_path):
+    whitecap("run", full_size("marine")[1], data / "mastr1325-layout", "-o", tmp_path, "--limit", 1, "--no-filter")
+    (record,) = records(tmp_path)
+    assert read(tmp_path / record["image"]).std() > 1
+    assert np.array_equal(read(tmp_path / record["mask"]), read(data / "mastr1325-layout" / record["source"]))
+
+
+def test_one_snow_photo(data, tmp_path):
+    """Random weights paint no snow, so the filter runs but rejects nothing."""
+    rules = "surface.candidates = 1\nfilter = {min_coverage = 0, min_obstacle_pixels = 1000000}"
+    options = ["--limit", 1, "--recipe", write(tmp_path / "lenient.toml", rules)]
+    whitecap("run", full_size("snow")[1], data / "rugd", "-o", tmp_path / "out", *options)
+    (record,) = records(tmp_path / "out")
+    changed = (read(tmp_path / "out" / record["image"]) != read(data / "rugd/images/creek_00001.png")).any(axis=2)
+    assert changed.mean() > 0.05
+    assert set(np.unique(read(tmp_path / "out" / record["mask"])[changed])) <= {0, 25}
