@@ -39,7 +39,7 @@ def killed_and_resumed(words: list[object], out: Path, kills: int) -> int:
 
 def main() -> None:
     words = ["run", bundle("starter-marine", "marine", starter=True), DATA / "mastr1325-layout", "--no-filter"]
-    words += ["--plan", "steps-4", "--steps", 1, "--count", 30, "--batch-size", 2]
+    words += ["--plan", "small-4", "--steps", 1, "--count", 30, "--batch-size", 2]
     with tempfile.TemporaryDirectory() as folder:
         killed_and_resumed(words, unbroken := Path(folder, "unbroken"), 0)
         landed = killed_and_resumed(words, broken := Path(folder, "broken"), KILLS)

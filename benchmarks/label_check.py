@@ -6,6 +6,7 @@ python -m benchmarks.label_check BUNDLE [SEED]
 import sys
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import lru_cache
 
 import numpy as np
 from PIL import Image
@@ -17,6 +18,7 @@ from whitecap.arrays import Mask, Photo, Size, resize_mask
 from whitecap.bundle import Bundle
 from whitecap.datasets.classes import ClassTable
 from whitecap.datasets.sources import read_mask, read_photo
+from whitecap.engines.networks import Networks
 from whitecap.progress import silent
 from whitecap.runtime.building import open_networks
 from whitecap.runtime.check.checker import Checker
@@ -88,9 +90,28 @@ def splits() -> Iterator[tuple[str, whitecap.Dataset, list[whitecap.Source]]]:
     yield "MaSTr1325", trained, spread(held_out.sources, 60)
 
 
+class Remembering:
+    """Many cases share their photo, and so most of their features."""
+
+    def __init__(self, networks: Networks) -> None:
+        self.graphs, self.load = networks.graphs, networks.load
+
+        @lru_cache(maxsize=128)
+        def features(patches: bytes, positions: bytes) -> dict:
+            index = np.frombuffer(positions, np.int32)
+            return networks(
+                "checker", patches=np.frombuffer(patches, np.float32).reshape(len(index), -1), position_index=index
+            )
+
+        self._features = features
+
+    def __call__(self, name: str, /, **given: np.ndarray) -> dict:
+        return self._features(given["patches"].tobytes(), given["position_index"].tobytes())
+
+
 def main(folder: str, seed: int = 0) -> None:
     bundle = Bundle.open(folder)
-    networks, outcomes = open_networks(bundle, "auto"), defaultdict(lambda: defaultdict(list))
+    networks, outcomes = Remembering(open_networks(bundle, "auto")), defaultdict(lambda: defaultdict(list))
     for name, reference, test in splits():
         table, rng = reference.ready_classes(), np.random.default_rng(seed)
         checker = Checker(bundle, table, reference, bundle.manifest.recipe.check, None)
@@ -106,10 +127,10 @@ def main(folder: str, seed: int = 0) -> None:
             for case, faulty in cases(pair, other, things, rng) if right.fault is None else ():
                 checked = checker(*faulty, everywhere)
                 outcomes[case][name].append(checked.fault is not None)
-                if "labelled" in case:
-                    phantom = checked.applied_to(faulty[1], table.ignore_id)[faulty[1] != pair[1]]
-                    kept = checked.fault is None and (phantom == OBSTACLE).mean() > 0.5
-                    outcomes[f"{case}: keeps its label"][name].append(kept)
+                if "scene" not in case:
+                    planted_at = (faulty[1] != pair[1]) | (faulty[0] != pair[0]).any(2)
+                    ignored = (checked.doubtful | checked.unverified)[planted_at].mean() > 0.5
+                    outcomes[f"{case}: rejected or ignored"][name].append(checked.fault is not None or ignored)
     rows = [
         [case, *(f"{np.mean(v):.1%} of {len(v)}" for v in by_set.values())] for case, by_set in sorted(outcomes.items())
     ]

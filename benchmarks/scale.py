@@ -39,7 +39,7 @@ def main() -> None:
     starter, small = bundle("starter-marine", "marine", starter=True), DATA / "mastr1325-layout"
     with tempfile.TemporaryDirectory() as name:
         out = Path(name)
-        large, quick = large_dataset(out / "large"), ["--no-filter", "--plan", "steps-4"]
+        large, quick = large_dataset(out / "large"), ["--no-filter", "--plan", "small-4"]
         commands = {
             "--help": ["--help"],
             "doctor": ["doctor"],
@@ -47,7 +47,7 @@ def main() -> None:
             "inspect, 50 of 1920x1080": ["inspect", DATA / "lars"],
             "inspect, 1,192 colour masks": ["inspect", DATA / "mastr1325-256"],
             "build": ["build", starter],
-            "run, 12 samples on steps-4, unchecked": ["run", starter, small, "-o", out / "a", *quick],
+            "run, 12 samples on small-4, unchecked": ["run", starter, small, "-o", out / "a", *quick],
             "run, 50 of 1920x1080, likewise": ["run", starter, DATA / "lars/val", "-o", out / "b", *quick],
             "merge, 50 samples": ["merge", out / "b", "-o", out / "c"],
             "check, 12 pairs, fitting on 12": ["check", starter, small, "--reference", small],
@@ -58,7 +58,7 @@ def main() -> None:
 
         whitecap.build(starter, sizes=["64x64"])
         start, memory = time.perf_counter(), []
-        samples = whitecap.run(starter, large, out / "long", filter=False, plan="steps-4", steps=1, size="64x64")
+        samples = whitecap.run(starter, large, out / "long", filter=False, plan="small-4", steps=1, size="64x64")
         for done, _ in zip(range(1, SAMPLES + 1), samples, strict=False):
             if done == 1:
                 rows.append(

@@ -1,4 +1,4 @@
-"""The published architectures with random weights: `make test-full`. Allow 12 GB of memory and half an hour."""
+"""The published architectures with random weights: `make test-full`. Allow 12 GB of memory and ten minutes."""
 
 import shutil
 
@@ -23,7 +23,7 @@ def test_tensorrt_engines_fit_a_small_board(published, recipe):
 
 
 def test_one_marine_sample(data, tmp_path):
-    whitecap("run", full_size("marine")[1], data / "mastr1325-layout", "-o", tmp_path, "--limit", 1, "--no-filter")
+    whitecap("run", full_size("marine")[1], data / "mastr1325-layout", "-o", tmp_path, "--limit", 1, "--steps", 3, "--no-filter")
     (record,) = records(tmp_path)
     assert read(tmp_path / record["image"]).std() > 1
     assert np.array_equal(read(tmp_path / record["mask"]), read(data / "mastr1325-layout" / record["source"]))
@@ -32,7 +32,7 @@ def test_one_marine_sample(data, tmp_path):
 def test_one_snow_photo(data, tmp_path):
     """Random weights paint no snow, so the filter runs but rejects nothing."""
     rules = "surface.candidates = 1\nfilter = {min_coverage = 0, min_obstacle_pixels = 1000000}"
-    options = ["--limit", 1, "--recipe", write(tmp_path / "lenient.toml", rules)]
+    options = ["--limit", 1, "--steps", 3, "--recipe", write(tmp_path / "lenient.toml", rules)]
     whitecap("run", full_size("snow")[1], data / "rugd", "-o", tmp_path / "out", *options)
     (record,) = records(tmp_path / "out")
     changed = (read(tmp_path / "out" / record["image"]) != read(data / "rugd/images/creek_00001.png")).any(axis=2)

@@ -40,7 +40,7 @@ def calls(monkeypatch):
         ("estimated", 40, 40, "vae_decoder"),
         ("reuse", 20, 40, "vae_decoder"),
         ("steps-10", 3 * 2 + 2, 6 * 2 + 4, "vae_decoder"),
-        ("steps-4", 4, 4, "vae_small_decoder"),
+        ("small-4", 4, 4, "vae_small_decoder"),
     ],
 )
 def test_a_plan_makes_the_calls_that_it_promises(marine_bundle, tmp_path, calls, plan, deep, last, decoder):
@@ -145,9 +145,9 @@ def test_a_confirmed_plan_becomes_the_default_for_its_recipe_alone(starter_bundl
 
     def measured(self, made, seed, share):
         seeds.append(seed)
-        lucky = made.plan.name == "steps-6" and seed > 1000
+        lucky = made.plan.name == "small-10" and seed > 1000
         made.measures[str(made.rounds)].append(
-            dict.fromkeys(MARGINS, 0.4 if lucky or made.plan.name == "steps-4" else 0.5)
+            dict.fromkeys(MARGINS, 0.4 if lucky or made.plan.name == "small-4" else 0.5)
         )
         made.rounds, made.kept, made.seconds = (
             made.rounds + 1,
@@ -159,9 +159,9 @@ def test_a_confirmed_plan_becomes_the_default_for_its_recipe_alone(starter_bundl
     monkeypatch.setattr(Tuner, "_trial", measured)
     printed = whitecap("tune", starter_bundle, real_pairs, "--steps", 3)
     outcomes = {line.split()[0]: line for line in printed.splitlines()}
-    assert ("failed" in outcomes["steps-4"], "not confirmed" in outcomes["steps-6"]) == (True, True)
+    assert ("failed" in outcomes["small-4"], "not confirmed" in outcomes["small-10"]) == (True, True)
     assert len(set(seeds)) == 2
-    for steps, plan in ((3, "reuse-4"), (2, "exact")):
+    for steps, plan in ((3, "steps-3"), (2, "exact")):
         whitecap("run", starter_bundle, real_pairs, "-o", tmp_path / plan, "--steps", steps, "--limit", 1)
         assert records(tmp_path / plan)[0]["plan"] == plan
 
@@ -173,5 +173,5 @@ def test_tune_says_when_its_time_was_too_short_to_tell(starter_bundle, real_pair
 def test_what_tune_and_plans_need(marine_bundle, own_filter_bundle, data, tmp_path):
     assert "a bundle with a checker" in refusal("tune", marine_bundle, marine_dataset(tmp_path))
     assert "needs a small decoder" in refusal(
-        "run", own_filter_bundle, data / "rugd", "-o", tmp_path / "out", "--plan", "steps-4"
+        "run", own_filter_bundle, data / "rugd", "-o", tmp_path / "out", "--plan", "small-4"
     )

@@ -163,6 +163,6 @@ def show_tuning(tuning: Tuning) -> None:
     ]
     table(["plan", "sources", "each kept", *measures, "outcome"], rows)
     say("Changes against exact, with 95% intervals: agreement and recall in points, the others in percent.")
-    if tuning.plan.name == "exact" and any(result.outcome != "failed" for result in tuning.results[1:]):
-        say("The samples were too few to tell. A longer --time-limit, or fewer plans, may find a faster one.")
+    if any(result.outcome in ("too few samples", "not confirmed") for result in tuning.results):
+        say("For some plans the samples were too few to tell. A longer --time-limit, or fewer plans, may settle them.")
     say(f"`run` now defaults to the plan {tuning.plan.name}, for this recipe, size and engine.")

@@ -70,13 +70,10 @@ class Tuner:
             if not racing or not all(self._trial(trials, self._seed, RACE) for trials in (exact, *racing)):
                 return
             if round_number % LOOK_EVERY == 0:
-                outcomes = [(rival, rival.against(exact).outcome) for rival in rivals]
-                best = min((rival.seconds_each for rival, outcome in outcomes if outcome == "passed"), default=np.inf)
-                racing = [
-                    r
-                    for r, outcome in outcomes
-                    if outcome == "too few samples" and r.seconds_each <= best and r in racing
-                ]
+                # By time for each sample made: the share that is kept is still too uncertain to go by.
+                outcomes = {rival: rival.against(exact).outcome for rival in rivals}
+                best = min((r.seconds / r.rounds for r in rivals if outcomes[r] == "passed"), default=np.inf)
+                racing = [r for r in racing if outcomes[r] == "too few samples" and r.seconds / r.rounds < best]
 
     def _confirm(self, rival: Trials, exact: Trials) -> PlanResult:
         fresh, seed = Trials(rival.plan), self._seed + 1_000_000

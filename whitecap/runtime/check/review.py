@@ -99,12 +99,16 @@ def review(look: Look, label: Label) -> Findings:
             seen = _both(objectness, look(window).classes[label.object_indices].sum(0), window)
         lost.append(Doubt(1 - float(np.quantile(seen[box][own], 0.75)), f"lost object: {name} {_at(*_centre(box))}"))
     invented, log_odds = [], enlarged(_log_odds(reading.intruder)[None], WHOLE)[0]
+    likely = np.zeros_like(judged)
     for window in suspects(intruder, label.clear):
         odds = _both(log_odds, _log_odds(look(window).intruder), window)[window.box]
         solid = expit(ndimage.uniform_filter(np.where(label.clear[window.box], odds, NOT_CLEAR), SPECK))
+        likely[window.box] |= solid > 0.5
         y, x = map(int, np.unravel_index(solid.argmax(), solid.shape))
         invented.append(Doubt(float(solid.max()), f"invented object: {_at(window.top + y, window.left + x)}"))
     share = float(disputed.sum() / judged.size)
+    # A likely object that is too doubtful to reject the picture must not be labelled water either.
+    disputed |= ndimage.maximum_filter(likely, 2 * CLEARANCE + 1) & label.clear
     doubts = {
         "layout": Doubt(share, f"wrong layout: {share:.1%} of the pixels contradict the label"),
         "lost": max(lost, key=lambda doubt: doubt.strength, default=Doubt()),
