@@ -70,7 +70,7 @@ def on_openvino(pipe: Any, sample: whitecap.Sample) -> tuple[Callable[[int], np.
     mask = torch.from_numpy(sample.condition / np.float32(255)).permute(2, 0, 1)[None].repeat(2, 1, 1, 1)
     start = references.draw(sample.seed, 0, 0, (4, mask.shape[2] // 8, mask.shape[3] // 8))
     with torch.no_grad():
-        example = start.repeat(2, 1, 1, 1), torch.ones(1), torch.ones(2, 77, 768), mask
+        example = start.repeat(2, 1, 1, 1), torch.ones(1), torch.ones(2, 77, pipe.unet.config.cross_attention_dim), mask
         denoiser, decoder = compiled(Denoiser(), *example), compiled(pipe.vae.decoder, start)
 
     @torch.no_grad()

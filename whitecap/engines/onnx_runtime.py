@@ -4,6 +4,7 @@ import importlib.metadata
 import platform
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any, Literal
 
@@ -72,6 +73,9 @@ class OnnxRuntimeEngine:
                     "Install the CUDA and cuDNN versions that this onnxruntime-gpu was built for."
                 )
         else:
+            _share_cpu_arena()
+            options.add_session_config_entry("session.use_env_allocators", "1")
+            options.enable_mem_pattern = False  # a block for each graph and shape would defeat the sharing
             model = widen_to_fp32(onnx.load(path, load_external_data=False))
             options.add_session_config_entry(
                 "session.model_external_initializers_file_folder_path", str(path.parent.resolve())
@@ -93,6 +97,13 @@ class OnnxRuntimeEngine:
             if "no kernel image" in str(error):
                 failure += ", as this build has no kernels for it. Install one made for the board"
             raise WhitecapError(f"{failure}: {error}") from error
+
+
+@cache
+def _share_cpu_arena() -> None:
+    """Graphs run in turn, so they can all use the same working memory, whose pages are already touched."""
+    memory = ort.OrtMemoryInfo("Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT)
+    ort.create_and_register_allocator(memory, ort.OrtArenaCfg({}))
 
 
 def _require_cuda_provider() -> None:
