@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from diffusers import DDIMScheduler, StableDiffusionInpaintPipeline
 from PIL import Image
-from transformers import CLIPSegForImageSegmentation, CLIPSegProcessor, CLIPTokenizer
+from transformers import CLIPSegForImageSegmentation, CLIPSegProcessor
 
 
 def inpainter(peer: str, base: Path) -> Any:
@@ -35,7 +35,7 @@ def inpainter(peer: str, base: Path) -> Any:
 def main(peer: str, models: Path, task: Any) -> None:
     pipe, judge = inpainter(peer, models / "base"), CLIPSegForImageSegmentation.from_pretrained(models / "filter")
     processor = CLIPSegProcessor.from_pretrained(models / "filter")
-    ids = CLIPTokenizer.from_pretrained(models / "filter")(task["words"].tolist(), padding=True, return_tensors="pt")
+    ids = pipe.tokenizer(task["words"].tolist(), padding=True, return_tensors="pt")  # CLIP's, as CLIPSeg's is
     meanings = judge.get_conditional_embeddings(len(task["words"]), **ids)
     photo, region = Image.fromarray(task["photo"]), Image.fromarray(task["region"])
 

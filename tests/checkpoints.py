@@ -5,7 +5,15 @@ from pathlib import Path
 
 import torch
 from diffusers import AutoencoderKL, AutoencoderTiny, ControlNetModel, DDIMScheduler, UNet2DConditionModel
-from transformers import CLIPSegConfig, CLIPSegForImageSegmentation, CLIPTextConfig, CLIPTextModel, CLIPTokenizer
+from transformers import (
+    CLIPSegConfig,
+    CLIPSegForImageSegmentation,
+    CLIPTextConfig,
+    CLIPTextModel,
+    CLIPTokenizer,
+    Dinov2Config,
+    Dinov2Model,
+)
 from transformers import ViTImageProcessorPil as ImageProcessor
 
 from training.text import byte_level_tokenizer
@@ -92,6 +100,7 @@ def miniature_snow(folder):
     processor = ImageProcessor(size={"height": 96, "width": 96}, **imagenet)
     for part in (_lively_clipseg(config), processor, tokenizer):
         part.save_pretrained(folder / "filter")
+    Dinov2Model(Dinov2Config(**vision, patch_size=14)).save_pretrained(folder / "checker")
     return folder
 
 

@@ -84,7 +84,9 @@ def own_filter_bundle(snow_models):
     """fp16 and 512x512, with a segmenter that calls all but the darkest pixels snow."""
     models = ["--base", snow_models / "base", "--filter", own_segmenter(snow_models / "own.onnx")]
     with mock.patch.object(constants, "HF_HUB_OFFLINE", True):
-        printed = whitecap("export", "snow", "-o", snow_models / "own-filter", *models, "--no-filter")
+        printed = whitecap(
+            "export", "snow", "-o", snow_models / "own-filter", *models, "--checker", snow_models / "checker"
+        )
     assert "The bundle has no decoder, and works without" in printed
     return snow_models / "own-filter"
 

@@ -23,7 +23,18 @@ def test_tensorrt_engines_fit_a_small_board(published, recipe):
 
 
 def test_one_marine_sample(data, tmp_path):
-    whitecap("run", full_size("marine")[1], data / "mastr1325-layout", "-o", tmp_path, "--limit", 1, "--steps", 3, "--no-filter")
+    whitecap(
+        "run",
+        full_size("marine")[1],
+        data / "mastr1325-layout",
+        "-o",
+        tmp_path,
+        "--limit",
+        1,
+        "--steps",
+        3,
+        "--no-filter",
+    )
     (record,) = records(tmp_path)
     assert read(tmp_path / record["image"]).std() > 1
     assert np.array_equal(read(tmp_path / record["mask"]), read(data / "mastr1325-layout" / record["source"]))

@@ -68,6 +68,13 @@ def test_other_settings_are_refused(command, tmp_path, change, what):
     assert contents(tmp_path / "out") == before
 
 
+def test_samples_are_not_removed_because_their_records_were(command, tmp_path):
+    whitecap(*command)
+    (tmp_path / "out/samples.jsonl").unlink()
+    assert "has lost its samples.jsonl" in refusal(*command, "--limit", 1)
+    assert len([*tmp_path.glob("out/images/*")]) == 2
+
+
 def test_a_changed_source_is_noticed(command, tmp_path):
     whitecap(*command)
     save(tmp_path / "data/images/1.png", np.zeros_like(read(tmp_path / "data/images/1.png")))

@@ -202,6 +202,22 @@ def test_shared_work_is_done_once_and_text_encoders_leave_before_the_unet_comes(
     assert not any({"text_encoder", "filter_text"} & names and len(names) > 1 for names in together)
 
 
+@pytest.mark.parametrize(("real_snow", "judge"), [(False, "filter"), (True, "head")])
+def test_the_head_judges_snow_only_if_it_has_seen_real_snow(own_filter_bundle, real_snow, judge):
+    """The random inpainter's noise passes the filter, and looks like the noisy grass to a head that knows white snow."""
+    table, mask = RUGD.plus("snow", "ground"), np.full((128, 128), 3, np.uint8)
+    mask[:48] = 25 if real_snow else 7
+    photos = [np.where((mask == 3)[..., None], noise_photo(mask.shape, seed), np.uint8(250)) for seed in range(8)]
+    dataset = package.Dataset([package.Source(str(row), mask, photo) for row, photo in enumerate(photos)], table)
+    run = package.run(own_filter_bundle, dataset, steps=1, limit=1)
+    (sample,) = run
+    assert run.judges == {"snow": judge}
+    if real_snow:
+        assert "wrong layout" in sample.reason
+    else:
+        assert (sample.mask[mask == 3] == 25).mean() > 0.5
+
+
 def test_repainting_needs_photos(snow_bundle, meadow, tmp_path):
     shutil.rmtree(tmp_path / "data/images")
     assert "needs photos" in refusal("run", snow_bundle, *meadow)

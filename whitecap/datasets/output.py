@@ -115,6 +115,8 @@ class OutputFolder:
             found = {"bundle": stored["bundle"], **stored["settings"]}
         except (ValueError, KeyError, TypeError):
             raise WhitecapError(f"{self.path} holds other files: its {RUN_FILE} is not Whitecap's.") from None
+        if not (self.path / RECORDS_FILE).exists() and any(self.path.glob("*/*")):
+            raise WhitecapError(f"{self.path} has lost its {RECORDS_FILE}, without which its samples would be removed.")
         if later:
             raise WhitecapError(f"{self.path} was written by a later Whitecap. Upgrade this one.")
         for key, wanted in {"bundle": self._identity["bundle"], **self._identity["settings"]}.items():

@@ -43,14 +43,15 @@ class Jury:
         if self._filter and surface.phrase not in (words := self._filter.vocabulary.words):
             raise WhitecapError(f"The filter cannot confirm '{surface.name}': its classes are {', '.join(words)}.")
 
-        repainted = [surface, *(table.with_role("vegetation") if recipe.landscape else [])]
-        may_know = sits and (recipe.landscape or dataset.classes.named(surface.name))
-        checker = Checker(bundle, table, dataset, recipe.check, None) if may_know else None
-        self._known = [one for one in repainted if checker and one.key in checker.head_classes]
-        self._checker = checker if self._known else None
-        self.judges = {surface.name: "filter" if self._filter else "none"} if sits else {}
-        if self._filter or surface in self._known:
-            self.judges |= {one.name: "head" for one in self._known}
+        # The head has a say only if the dataset has enough of the real surface. It has seen no wintry trees.
+        checker = (
+            Checker(bundle, table, dataset, recipe.check, None)
+            if sits and dataset.classes.named(surface.name)
+            else None
+        )
+        self._checker = checker if checker and surface.key in checker.head_classes else None
+        judge = "head" if self._checker else "filter" if self._filter else "none"
+        self.judges = {surface.name: judge} if sits else {}
 
     def start(self, networks: Networks, progress: Progress) -> None:
         if self._filter:
@@ -75,7 +76,7 @@ class Jury:
         def checked(image: Photo, verdict: Verdict) -> Verdict:
             if self._checker is None or verdict.fault:
                 return verdict
-            found = self._checker(image, expected, watched & np.isin(expected, [one.id for one in self._known]))
+            found = self._checker(image, expected, region)
             return Verdict(found.fault, verdict.doubtful | found.doubtful, verdict.scores | found.scores())
 
         return Trial(filtered, checked)
