@@ -204,7 +204,7 @@ def test_shared_work_is_done_once_and_text_encoders_leave_before_the_unet_comes(
 
 @pytest.mark.parametrize(("real_snow", "judge"), [(False, "filter"), (True, "head")])
 def test_the_head_judges_snow_only_if_it_has_seen_real_snow(own_filter_bundle, real_snow, judge):
-    """The random inpainter's noise passes the filter, and looks like the noisy grass to a head that knows white snow."""
+    """The random inpainter's noise passes the filter, but is grass to a head that knows white snow."""
     table, mask = RUGD.plus("snow", "ground"), np.full((128, 128), 3, np.uint8)
     mask[:48] = 25 if real_snow else 7
     photos = [np.where((mask == 3)[..., None], noise_photo(mask.shape, seed), np.uint8(250)) for seed in range(8)]
