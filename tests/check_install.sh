@@ -10,7 +10,7 @@ trap 'rm -rf "$PWD"' EXIT
 echo "== From a local git URL, then from a wheel"
 python3 -m venv ashore
 ashore/bin/pip install --quiet "$(grep '^torch==' "$checkout/requirements-dev.txt")"
-ashore/bin/pip install --quiet "whitecap[export,cpu] @ git+file://$checkout"
+ashore/bin/pip install --quiet "whitecap[export,cpu] @ git+file://localhost$checkout"
 ashore/bin/whitecap demo -o from-git
 git clone --quiet "$checkout" source
 "$aboard_python" -m venv aboard

@@ -203,12 +203,13 @@ def test_shared_work_is_done_once_and_text_encoders_leave_before_the_unet_comes(
 
 
 @pytest.mark.parametrize(("real_snow", "judge"), [(False, "filter"), (True, "head")])
-def test_the_head_judges_snow_only_if_it_has_seen_real_snow(own_filter_bundle, real_snow, judge):
-    """The random inpainter's noise passes the filter, but is grass to a head that knows white snow."""
+def test_the_head_judges_snow_only_if_it_has_seen_real_snow(own_filter_bundle, monkeypatch, real_snow, judge):
+    """The grass comes back unpainted. It is bright enough for this filter, but not for a head that knows snow."""
     table, mask = RUGD.plus("snow", "ground"), np.full((128, 128), 3, np.uint8)
     mask[:48] = 25 if real_snow else 7
     photos = [np.where((mask == 3)[..., None], noise_photo(mask.shape, seed), np.uint8(250)) for seed in range(8)]
     dataset = package.Dataset([package.Source(str(row), mask, photo) for row, photo in enumerate(photos)], table)
+    monkeypatch.setattr(Inpainting, "photo", lambda *_: photos[0])
     run = package.run(own_filter_bundle, dataset, steps=1, limit=1)
     (sample,) = run
     assert run.judges == {"snow": judge}
