@@ -4,14 +4,16 @@ import torch
 from diffusers import AutoencoderKL, UNet2DConditionModel
 from diffusers.models.attention_processor import Attention
 from diffusers.models.upsampling import Upsample2D
+from huggingface_hub import constants
 
 from tests.tools import REPOSITORY
 from whitecap.bundle import Bundle
 from whitecap.engines.networks import Networks
 from whitecap.engines.selection import cache_for_target, open_engine
+from whitecap.errors import WhitecapError
 from whitecap.exporter import segments
 from whitecap.exporter.bundling import _write_graphs
-from whitecap.exporter.checkpoints import load_diffusion
+from whitecap.exporter.checkpoints import _palette, load_diffusion
 from whitecap.exporter.cut_diffusion import cut_diffusion
 from whitecap.exporter.eager import EagerEngine, Tracer
 from whitecap.exporter.hub import Checkpoint
@@ -97,3 +99,14 @@ def test_the_eager_engine_replays_a_bundle(marine_bundle):
 )
 def test_a_hub_id_may_name_a_folder_and_a_revision(name, parts):
     assert Checkpoint.named("--base", name) == Checkpoint("--base", *parts)
+
+
+def test_an_unreachable_hub_does_not_pass_for_a_controlnet_without_a_palette(tmp_path, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    control = Checkpoint.named("--controlnet", f"owner/name/best@{'a' * 40}")
+    with pytest.raises(WhitecapError, match="could not be fetched"):
+        _palette(control)
+    (known_absent := tmp_path / f"models--owner--name/.no_exist/{'a' * 40}/best").mkdir(parents=True)
+    (known_absent / "palette.json").touch()
+    assert _palette(control) is None

@@ -1,13 +1,13 @@
 """A recipe's diffusion models: checked for fit on their configs, then loaded, with any LoRA merged."""
 
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import torch
 from diffusers import AutoencoderKL, ControlNetModel, DDIMScheduler, StableDiffusionPipeline, UNet2DConditionModel
-from huggingface_hub import hf_hub_download
-from huggingface_hub.errors import EntryNotFoundError
+from huggingface_hub import hf_hub_download, try_to_load_from_cache
+from huggingface_hub.errors import LocalEntryNotFoundError, RemoteEntryNotFoundError
 from pydantic import ValidationError
 from transformers import CLIPTextModel, CLIPTokenizer
 
@@ -95,8 +95,13 @@ def _palette(control: Checkpoint) -> Palette | None:
         if not path.parent.is_dir():
             try:
                 path = Path(hf_hub_download(control.location, PALETTE_FILE, **control.where()))
-            except EntryNotFoundError:
+            except RemoteEntryNotFoundError:
                 return None
+            except LocalEntryNotFoundError:  # the Hub did not answer, which does not mean that there is none
+                name = PurePosixPath(control.folder, PALETTE_FILE).as_posix()
+                if try_to_load_from_cache(control.location, name, revision=control.revision) is None:
+                    raise
+                return None  # the cache knows that there is none
         return Palette.model_validate_json(path.read_bytes()) if path.exists() else None
 
 
