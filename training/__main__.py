@@ -8,12 +8,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from diffusers import ControlNetModel
+from diffusers import ControlNetModel, StableDiffusionPipeline
 
 from training import autoencoders, denoisers, text
 from training.controlnet import controlnet
 from training.demo_scenes import draw_scenes
+from training.few_steps import few_step_lora
 from training.segmenter import segmenter
+from training.small_decoder import small_decoder
 from whitecap.recipes import STARTERS
 from whitecap.runtime.palette import PALETTE_FILE
 
@@ -49,14 +51,18 @@ def snow() -> None:
 
 
 def decoder() -> None:
-    save(STARTERS / "small-decoder", autoencoders.small_decoder())
+    save(STARTERS / "small-decoder", small_decoder())
+
+
+def lora() -> None:
+    StableDiffusionPipeline.save_lora_weights(STARTERS / "marine-few-steps", unet_lora_layers=few_step_lora())
 
 
 def scenes() -> None:
     draw_scenes(STARTERS / "scenes")
 
 
-STAGES = {stage.__name__: stage for stage in (marine, snow, decoder, scenes)}
+STAGES = {stage.__name__: stage for stage in (marine, snow, decoder, lora, scenes)}
 
 if __name__ == "__main__":
     for name in sys.argv[1:] or STAGES:

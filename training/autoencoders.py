@@ -1,10 +1,10 @@
-"""The VAE that both starters share, and a decoder in TAESD's form for its latents."""
+"""The VAE that both starters share."""
 
 from functools import cache
 
 import numpy as np
 import torch
-from diffusers import AutoencoderKL, AutoencoderTiny
+from diffusers import AutoencoderKL
 from numpy.typing import NDArray
 from torch.nn import functional
 
@@ -28,7 +28,7 @@ def _crops(rng: np.random.Generator, progress: float) -> torch.Tensor:
     return to_tensor([pictures[rng.integers(len(pictures))][:, x : x + width] for x in lefts])
 
 
-def _error(found: torch.Tensor, wanted: torch.Tensor) -> torch.Tensor:
+def picture_error(found: torch.Tensor, wanted: torch.Tensor) -> torch.Tensor:
     """Pixels and edges, and the amount of texture, which pixel errors alone would blur away."""
     loss = (found - wanted).abs().mean()
     for axis in (2, 3):
@@ -55,7 +55,7 @@ def vae() -> AutoencoderKL:
         latent = model.encode(pictures).latent_dist.mean
         # A fixed noise level keeps the decoder tolerant of what a small denoiser gets wrong.
         decoded = model.decode(latent + 0.05 * torch.randn_like(latent)).sample
-        return _error(decoded, pictures) + 2e-3 * latent.square().mean()
+        return picture_error(decoded, pictures) + 2e-3 * latent.square().mean()
 
     def preview() -> torch.Tensor:
         pictures = to_tensor(_pictures()[0][:4])
@@ -74,28 +74,3 @@ def encode(pictures: torch.Tensor) -> torch.Tensor:
 
 def decode(latents: torch.Tensor) -> torch.Tensor:
     return vae().decode(latents / vae().config.scaling_factor).sample
-
-
-def small_decoder() -> AutoencoderTiny:
-    """It imitates the VAE's decoder. Its encoder is as small as the layout allows, and unused."""
-    encode(to_tensor(_pictures()[0][:1]))  # the VAE first, as it seeds torch too
-    torch.manual_seed(0)
-    model = AutoencoderTiny(
-        encoder_block_out_channels=(4,) * 4,
-        decoder_block_out_channels=(24,) * 4,
-        num_encoder_blocks=(1,) * 4,
-        num_decoder_blocks=(3, 2, 1, 1),
-    ).to(memory_format=torch.channels_last)
-    pictures = to_tensor(_pictures()[0][:900]), to_tensor(_pictures()[1][:200])
-    latents = [torch.cat([encode(batch) for batch in kind.split(4)]) for kind in pictures]
-    wanted = [torch.cat([decode(batch) for batch in kind.split(4)]) for kind in latents]
-
-    def loss_of(rng: np.random.Generator, _: float) -> torch.Tensor:
-        kind = int(rng.random() < 0.25)
-        rows = rng.integers(len(latents[kind]), size=6)
-        y, x = (rng.integers(0, side - 7) for side in latents[kind].shape[2:])
-        decoded = model.decoder(latents[kind][rows, :, y : y + 8, x : x + 8])
-        return _error(decoded, wanted[kind][rows, :, 8 * y : 8 * y + 64, 8 * x : 8 * x + 64])
-
-    fit("small-decoder", model.decoder, loss_of, 12000, 2e-3, lambda: model.decoder(latents[0][:8]))
-    return model

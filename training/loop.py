@@ -12,6 +12,7 @@ from PIL import Image
 from whitecap.files import whole_file
 
 WORK = Path("work/starter")
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"  # of the stages that learn from the finished starter
 SAVE_EVERY = 250  # steps
 WARM_UP = 50  # steps
 COOL_DOWN = 0.4  # share of the steps, over which the rate falls to zero
@@ -29,7 +30,7 @@ def fit(
     optimiser = torch.optim.AdamW(model.parameters(), rate, (0.9, 0.99), weight_decay=0, fused=True)
     checkpoint, done, losses = WORK / f"{name}.pt", 0, []
     if checkpoint.exists():
-        done, weights, moments = torch.load(checkpoint)
+        done, weights, moments = torch.load(checkpoint, "cpu")
         model.load_state_dict(weights)
         optimiser.load_state_dict(moments)
     for step in range(done + 1, steps + 1):
@@ -57,7 +58,7 @@ def stored(name: str, make: Callable[[], Any]) -> Any:
     path = WORK / f"{name}.pt"
     if not path.exists():
         _save(make(), path)
-    return torch.load(path)
+    return torch.load(path, "cpu")
 
 
 def _save(value: Any, path: Path) -> None:
@@ -72,5 +73,5 @@ def to_tensor(photos: list[NDArray[np.uint8]]) -> torch.Tensor:
 
 
 def save_sheet(images: torch.Tensor, path: Path) -> None:
-    rows = torch.cat([torch.cat(list(row), dim=2) for row in images.float().split(4)], dim=1)
+    rows = torch.cat([torch.cat(list(row), dim=2) for row in images.float().cpu().split(4)], dim=1)
     Image.fromarray(((rows.clamp(-1, 1) + 1) * 127.5).byte().permute(1, 2, 0).numpy()).save(path)
