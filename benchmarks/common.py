@@ -8,13 +8,15 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from huggingface_hub import constants
+
 import whitecap
 from tests import checkpoints
 from training.seascapes import is_held_out
 from whitecap.bundle import Bundle
 from whitecap.progress import silent
 from whitecap.runtime.method import Pace
-from whitecap.runtime.plans import PLANS, Plan
+from whitecap.runtime.plans import Plan, plan_named
 from whitecap.runtime.settings import Settings
 from whitecap.runtime.survey import survey
 from whitecap.runtime.workshop import Workshop
@@ -49,13 +51,18 @@ class Timed(NamedTuple):
 def timed_samples(folder: Path, dataset: whitecap.Dataset, plans: list[str], **options: Any) -> dict[str, Timed]:
     """The first source's sample on each plan, from reading it to its pixels, after a warm-up of one step."""
     workshop = Workshop(Bundle.open(folder), dataset, Settings(engine="cpu", **options))
-    workshop.start([PLANS[name] for name in plans], 1, silent)
     (source,), results = survey(dataset.sources[:1], workshop.source_classes), {}
-    for plan in (Plan(name="warm-up", steps=1), *(PLANS[name] for name in plans)):
+
+    def make(plan: Plan) -> whitecap.Sample:
+        return workshop.make([workshop.order(source, 0, 0)], plan, 1, Pace())[0]
+
+    for name, plan in zip(plans, map(plan_named, plans), strict=True):
+        workshop.start(plan, 1, silent)
+        make(plan.model_copy(update={"steps": 1}))
         workshop.networks.seconds.clear()
-        seconds, (sample,) = timed(lambda plan=plan: workshop.make([workshop.order(source, 0, 0)], plan, 1, Pace()))
-        results[plan.name] = Timed(sample, seconds, seconds - sum(workshop.networks.seconds.values()))
-    return {name: results[name] for name in plans}
+        seconds, sample = timed(lambda plan=plan: make(plan))
+        results[name] = Timed(sample, seconds, seconds - sum(workshop.networks.seconds.values()))
+    return results
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -78,4 +85,5 @@ def full_size(recipe: str) -> tuple[Path, Path]:
     parts = {"base": models / "base", "filter": checkpoints.full_clipseg(WORK / "full/snow") / "filter"}
     parts |= {"decoder": checkpoints.full_decoder(WORK / "full/decoder")}
     parts |= {"controlnet": models / "controlnet"} if recipe == "marine" else {}
+    parts["checker"] = not constants.HF_HUB_OFFLINE  # the races can do without
     return models, bundle(f"full/{recipe}-bundle", recipe, **parts)

@@ -12,6 +12,7 @@ import torch
 from DeepCache import DeepCacheSDHelper
 from diffusers import AutoencoderTiny, DPMSolverMultistepScheduler
 from PIL import Image
+from torch.utils._pytree import tree_flatten, tree_unflatten
 
 import whitecap
 from benchmarks.common import bundle, held_out_mastr, print_table
@@ -38,11 +39,35 @@ def deep_cache(pipe: Any) -> Any:
     return helper
 
 
-def picture(pipe: Any, sample: whitecap.Sample, steps: int, guidance: float = 7.5) -> np.ndarray:
+def with_cuda_graphs(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """Replays a capture for each set of shapes. DeepCache waits for the device, so it cannot be captured."""
+    captured = {}
+
+    def replaying(*args: Any, **kwargs: Any) -> Any:
+        leaves, tree = tree_flatten((args, kwargs))
+        key = tuple(leaf.shape if torch.is_tensor(leaf) else leaf for leaf in leaves)
+        if key not in captured:
+            kept = [leaf.clone() if torch.is_tensor(leaf) else leaf for leaf in leaves]
+            args, kwargs = tree_unflatten(kept, tree)
+            forward(*args, **kwargs)
+            with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+                captured[key] = graph, kept, forward(*args, **kwargs)
+        graph, kept, result = captured[key]
+        for target, leaf in zip(kept, leaves, strict=True):
+            if torch.is_tensor(leaf):
+                target.copy_(leaf)
+        graph.replay()
+        return result
+
+    return replaying
+
+
+def picture(pipe: Any, sample: whitecap.Sample, steps: int, guidance: float = 7.5, count: int = 1) -> np.ndarray:
     """From a sample's own prompt, condition and starting noise."""
     height, width, _ = sample.condition.shape
     latents = references.draw(sample.seed, 0, 0, (4, height // 8, width // 8))
-    options = {"num_inference_steps": steps, "guidance_scale": guidance, "latents": latents}
+    options = {"num_inference_steps": steps, "guidance_scale": guidance, "num_images_per_prompt": count}
+    options["latents"] = latents.repeat(count, 1, 1, 1).to(pipe.unet.dtype)
     return np.asarray(pipe(sample.prompt, Image.fromarray(sample.condition), **options).images[0])
 
 

@@ -1,65 +1,121 @@
 """Everything to measure on a GPU that has torch and cuda-bindings, but no TensorRT.
 
-    python -m benchmarks.gpu
+    python -m benchmarks.gpu PLAN...
 
-It runs the `gpu` tests of buffers and graph capture, replays a full-size bundle's stored outputs in
-fp16, and races each plan on the eager engine against Algorithm 2 on diffusers, also in fp16.
+It runs the `gpu` tests, and races the plans against the peers. All kernels are torch's, in fp16. Whitecap's go through
+its `tensorrt` engine's buffers and CUDA graphs, so this measures everything but TensorRT's own kernels.
 """
 
+import gc
+import multiprocessing
 import subprocess
 import sys
+from collections.abc import Callable
 from pathlib import Path
+from statistics import median
+from typing import Any
 
 import torch
 
 import whitecap
-from benchmarks.common import full_size, print_table, timed
+from benchmarks import expert, snow_speed
+from benchmarks.common import DATA, WORK, full_size, print_table, timed
 from tests import references
-from tests.tools import psnr, seascape
+from tests.tools import psnr
+from tests.torch_tensorrt import on_torch
+from whitecap.arrays import Size
 from whitecap.bundle import Bundle
-from whitecap.engines.networks import Networks
-from whitecap.exporter.checkpoints import load_diffusion
-from whitecap.exporter.cut_diffusion import cut_diffusion, cut_small_decoder
-from whitecap.exporter.eager import EagerEngine, Tracer
-from whitecap.exporter.hub import Checkpoint
+from whitecap.engines.cuda import Buffer
 from whitecap.progress import silent
 from whitecap.runtime.method import Pace
-from whitecap.runtime.plans import PLANS
+from whitecap.runtime.plans import plan_named
 from whitecap.runtime.settings import Settings
 from whitecap.runtime.survey import survey
 from whitecap.runtime.workshop import Workshop
 
+DEVICE, REPEATS, BATCH = "cuda", 5, 4
+EXPERT_STEPS = (4, 7, 10, 14)
 
-def race(folder: Path, device: str, size: str | None = None) -> list[list[str]]:
-    opened, tracer = Bundle.open(folder), Tracer()
-    models = opened.manifest.models
-    cut_diffusion(load_diffusion("generate", models), tracer)
-    cut_small_decoder(Checkpoint.named("--decoder", models.decoder), tracer)
-    dataset = whitecap.Dataset([whitecap.Source("a", seascape(512, 384))], whitecap.read_classes("lars"))
-    workshop = Workshop(opened, dataset, Settings(filter=False, size=size))
-    workshop.networks = Networks(EagerEngine(tracer.segments, device), folder, opened.manifest.graphs)
-    workshop.start(PLANS.values(), 1, silent)  # replays the stored fp32 outputs
-    order = workshop.order(survey(dataset.sources, workshop.source_classes)[0], 0, 0)
-    made = {
-        name: [timed(lambda p=plan: workshop.make([order], p, 1, Pace())[0]) for _ in range(2)][1]
-        for name, plan in PLANS.items()
-    }
 
-    pipe, sample = references.controlnet_pipeline(Path(models.base), Path(models.controlnet)), made["exact"][1]
+def usual(work: Callable[[], Any]) -> tuple[float, Any]:
+    """The median seconds after a warm-up. Every contender ends with its pixels on the host."""
+    result = [work(), work()][-1]  # graphs are captured at a second call
+    return median(timed(work)[0] for _ in range(REPEATS)), result
+
+
+class Maker:
+    def __init__(self, folder: Path, dataset: whitecap.Dataset, **options: Any) -> None:
+        self.workshop = workshop = on_torch(Workshop(Bundle.open(folder), dataset, Settings(**options)))
+        for plan in ("exact", "exact+small"):
+            workshop.start(plan_named(plan), 1, silent)
+        (source,) = survey(dataset.sources, workshop.source_classes)
+        self._orders = [workshop.order(source, variant, 0) for variant in range(BATCH)]
+
+    def __call__(self, plan: str, samples: int, batch_size: int) -> whitecap.Sample:
+        self.workshop.networks.seconds.clear()
+        return self.workshop.make(self._orders[:samples], plan_named(plan), batch_size, Pace())[0]
+
+
+def one_mask() -> whitecap.Dataset:
+    dataset = whitecap.Dataset.open(DATA / "mastr1325-layout")
+    return whitecap.Dataset([whitecap.Source("a", dataset.sources[0].mask)], dataset.classes)
+
+
+def marine(plans: list[str]) -> None:
+    models, folder = full_size("marine")
+    make, rows = Maker(folder, one_mask(), filter=False), []
+    for plan in plans:
+        rows.append([plan, usual(lambda plan=plan: make(plan, 1, 1))[0]])
+        buffers = sum(one.size for one in gc.get_objects() if type(one) is Buffer)
+        print(f"After {plan}: {torch.cuda.memory_allocated() / 1e6:.0f} MB in torch, {buffers / 1e6:.1f} MB of buffers")
+    for row in rows:
+        row.append(usual(lambda row=row: make(row[0], BATCH, BATCH))[0] / BATCH)
+
+    sample = make("exact", 1, 1)  # now: loading a model empties torch's cache, which the captured kernels work in
+    pipe = references.controlnet_pipeline(models / "base", models / "controlnet")
     task = sample.condition, sample.prompt, sample.seed
-    in_fp32, _ = references.algorithm_2(pipe.to(device), *task)
+    in_fp32, _ = references.algorithm_2(pipe.to(DEVICE), *task)
     pipe.to(dtype=torch.float16)
-    baseline, (in_fp16, _) = [timed(lambda: references.algorithm_2(pipe, *task)) for _ in range(2)][1]
-    results = {"Algorithm 2 on diffusers": (baseline, in_fp16)} | {
-        name: (s, one.image) for name, (s, one) in made.items()
-    }
-    return [
-        [name, f"{s:.3f}", f"{baseline / s:.2f}x", f"{psnr(image, in_fp32):.1f}"]
-        for name, (s, image) in results.items()
-    ]
+    baseline, (in_fp16, _) = usual(lambda: references.algorithm_2(pipe, *task))
+    print(f"fp16 against fp32: exact {psnr(sample.image, in_fp32):.1f} dB, diffusers {psnr(in_fp16, in_fp32):.1f} dB")
+
+    def peer(name: str, steps: int) -> None:
+        seconds = [usual(lambda n=n: expert.picture(pipe, sample, steps, count=n))[0] / n for n in (1, BATCH)]
+        rows.append([f"{name}, {steps} steps", *seconds])
+
+    peer("stock pipeline", 20)
+    helper = expert.deep_cache(expert.assemble(pipe, WORK / "full/decoder").to(DEVICE, torch.float16))
+    for steps in EXPERT_STEPS:
+        peer("DeepCache + DPM-Solver++ + TAESD", steps)
+    helper.disable()
+    for network in (pipe.controlnet, pipe.unet):
+        network.forward = expert.with_cuda_graphs(network.forward)
+    for steps in EXPERT_STEPS:
+        peer("CUDA graphs + DPM-Solver++ + TAESD", steps)
+    print(f"Algorithm 2 on diffusers: {baseline:.3f} s")
+    print_table(
+        ["", "seconds", "speed", f"seconds each in batches of {BATCH}"],
+        [[name, f"{s:.3f}", f"{baseline / s:.2f}x", f"{each:.3f}"] for name, s, each in rows],
+    )
+
+
+def snow(plans: list[str]) -> None:
+    (models, folder), size = full_size("snow"), Size(512, 512)
+    dataset, options = snow_speed.one_photo(folder, size)
+    make = Maker(folder, dataset, **options)
+    seconds = {plan: usual(lambda plan=plan: make(plan, 1, BATCH))[0] for plan in plans}
+    sample = make(plans[-1], 1, BATCH)
+    outside = sample.seconds - sum(make.workshop.networks.seconds.values())
+    print(f"{plans[-1]}: {outside:.3f} s outside the engines, and in them {make.workshop.networks.seconds}")
+    baseline = snow_speed.peer_seconds("diffusers", sys.executable, models, dataset, sample)
+    seconds["diffusers + transformers"] = baseline
+    print_table(["", "seconds", "speed"], [(name, f"{s:.3f}", f"{baseline / s:.2f}x") for name, s in seconds.items()])
 
 
 if __name__ == "__main__":
-    subprocess.run([sys.executable, "-m", "pytest", "--noconftest", "tests/test_gpu_runtime.py"], check=True)
-    print_table(["fp16", "seconds", "speed", "dB against diffusers in fp32"], race(full_size("marine")[1], "cuda"))
-    print(f"GPU: {torch.cuda.get_device_name()}")
+    subprocess.run([sys.executable, "-m", "pytest", "-q", "--noconftest", "tests/test_gpu_runtime.py"], check=True)
+    for race in (marine, snow):  # each on an empty GPU
+        process = multiprocessing.get_context("spawn").Process(target=race, args=[["exact", *sys.argv[1:]]])
+        process.start()
+        process.join()
+    print(f"GPU: {torch.cuda.get_device_name()}, torch {torch.__version__}")

@@ -14,10 +14,13 @@ from diffusers import DDIMScheduler, StableDiffusionInpaintPipeline
 from PIL import Image
 from transformers import CLIPSegForImageSegmentation, CLIPSegProcessor
 
+ON_GPU = torch.cuda.is_available()
+PLACE = ("cuda", torch.float16) if ON_GPU else ("cpu", torch.float32)
+
 
 def inpainter(peer: str, base: Path) -> Any:
     if peer == "diffusers":
-        pipe = StableDiffusionInpaintPipeline.from_pretrained(base, feature_extractor=None)
+        pipe = StableDiffusionInpaintPipeline.from_pretrained(base, feature_extractor=None).to(*PLACE)
     else:
         from optimum.onnxruntime import ORTStableDiffusionInpaintPipeline as Pipeline
 
@@ -36,15 +39,15 @@ def main(peer: str, models: Path, task: Any) -> None:
     pipe, judge = inpainter(peer, models / "base"), CLIPSegForImageSegmentation.from_pretrained(models / "filter")
     processor = CLIPSegProcessor.from_pretrained(models / "filter")
     ids = pipe.tokenizer(task["words"].tolist(), padding=True, return_tensors="pt")  # CLIP's, as CLIPSeg's is
-    meanings = judge.get_conditional_embeddings(len(task["words"]), **ids)
+    meanings = judge.to(*PLACE).get_conditional_embeddings(len(task["words"]), **ids.to(PLACE[0]))
     photo, region = Image.fromarray(task["photo"]), Image.fromarray(task["region"])
 
     def words_in(image: Image.Image) -> Any:
         """Encoded once for all words, which transformers' own call would not do."""
-        pixels = processor(images=image, return_tensors="pt").pixel_values
+        pixels = processor(images=image, return_tensors="pt").pixel_values.to(*PLACE)
         states = judge.clip.vision_model(pixels, output_hidden_states=True, interpolate_pos_encoding=True).hidden_states
         features = [states[layer + 1].expand(len(meanings), -1, -1) for layer in judge.extract_layers]
-        return judge.decoder(features, meanings).logits.argmax(0)
+        return judge.decoder(features, meanings).logits.argmax(0).cpu()
 
     def work(steps: int) -> float:
         start, size = time.perf_counter(), {"width": photo.width, "height": photo.height}
@@ -57,7 +60,7 @@ def main(peer: str, models: Path, task: Any) -> None:
         return time.perf_counter() - start
 
     work(1)
-    print(work(20))
+    print(np.median([work(20) for _ in range(5 if ON_GPU else 1)]))
 
 
 if __name__ == "__main__":

@@ -15,12 +15,12 @@ from PIL import Image
 
 import whitecap
 from benchmarks.common import WORK, bundle, held_out_mastr, lars, print_table
-from whitecap.arrays import Mask, Photo
+from whitecap.arrays import Mask, Photo, enlarged
 from whitecap.bundle import Bundle
 from whitecap.datasets.sources import read_mask, read_photo
 from whitecap.evaluation.statistics import Estimate
 from whitecap.runtime.building import open_networks
-from whitecap.runtime.check.features import WHOLE, enlarged, on_grid, patch_features
+from whitecap.runtime.check.features import WHOLE, on_grid, patch_features
 from whitecap.runtime.check.head import Patches
 from whitecap.runtime.check.reference import spread
 from whitecap.runtime.check.review import confusion, mean_iou

@@ -1,6 +1,6 @@
 """`tune` on a starter, whose pictures mean something, as random weights' do not.
 
-python -m benchmarks.tuning marine|snow TIME_LIMIT
+python -m benchmarks.tuning marine|snow|lora TIME_LIMIT [PLAN]...
 """
 
 import sys
@@ -21,6 +21,9 @@ def rendered(count: int) -> whitecap.Dataset:
 
 
 if __name__ == "__main__":
-    recipe, time_limit = sys.argv[1:]
-    dataset = held_out_mastr()[1] if recipe == "marine" else rendered(200)
-    show_tuning(whitecap.tune(bundle(f"starter-{recipe}", recipe, starter=True), dataset, time_limit=time_limit))
+    starter, time_limit, *plans = sys.argv[1:]
+    recipe, dataset = ("snow", rendered(200)) if starter == "snow" else ("marine", held_out_mastr()[1])
+    folder, baseline = bundle(f"starter-{recipe}", recipe, starter=True), None
+    if starter == "lora":
+        folder, baseline = bundle("starter-lora", recipe, starter=True, lora=STARTERS / "marine-few-steps"), folder
+    show_tuning(whitecap.tune(folder, dataset, time_limit=time_limit, plans=plans, baseline=baseline))

@@ -3,6 +3,7 @@
 Tests compare with these, and benchmarks race them.
 """
 
+from contextlib import ExitStack, contextmanager
 from unittest import mock
 
 import numpy as np
@@ -83,6 +84,23 @@ def algorithm_2(pipe, condition, prompt, seed, steps=20, fault=None):
             s = float(np.clip(s + 0.01 * (0.1 - cod), 0.05, 0.5))
     image = pipe.image_processor.postprocess(pipe.vae.decode(z / pipe.vae.config.scaling_factor).sample)[0]
     return np.asarray(image), trace
+
+
+@contextmanager
+def pooled_keys(pipe, height, width):
+    """Self-attention over (height, width) tokens takes its keys and values from a nearest-neighbour halving."""
+
+    def pooling(layer, arguments, options):
+        if (tokens := arguments[0]).shape[1] == height * width:
+            halved = torch.nn.functional.interpolate(tokens.mT.unflatten(2, (height, width)), scale_factor=0.5)
+            options = options | {"encoder_hidden_states": halved.flatten(2).mT}
+        return arguments, options
+
+    with ExitStack() as hooks:
+        for name, layer in (*pipe.unet.named_modules(), *pipe.controlnet.named_modules()):
+            if name.endswith("attn1"):
+                hooks.enter_context(layer.register_forward_pre_hook(pooling, with_kwargs=True))
+        yield
 
 
 def inpaint(pipe, photo, region, noise, prompt, negative, steps=20, strength=1.0):

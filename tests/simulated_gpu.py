@@ -15,12 +15,13 @@ from types import SimpleNamespace
 
 import numpy as np
 import onnx
-import onnx.inliner
 import onnxruntime as ort
 import tensorrt_rtx as trt
 from cuda.bindings import runtime as real
 
+from tests.tools import output_shape
 from whitecap.bundle import Bundle
+from whitecap.engines.tensorrt_builder import model_to_build
 from whitecap.engines.widen import widen_to_fp32
 
 SUCCESS = real.cudaError_t.cudaSuccess
@@ -169,8 +170,8 @@ class SimulatedTensorRT:
         digest = hashlib.sha256(memoryview(plan)).hexdigest()
         for path in self.bundle.folder.glob("engines/*/*.json"):
             if (provenance := json.loads(path.read_text()))["engine_digest"] == digest:
-                graph = next(graph for graph in self.bundle.manifest.graphs if graph.name == path.stem)
-                return Engine(self, graph, provenance)
+                graph = next(graph for graph in self.bundle.manifest.graphs if graph.name == path.name.split(".")[0])
+                return Engine(self, graph.in_int8() if ".int8" in path.name else graph, provenance)
         return None
 
 
@@ -180,9 +181,10 @@ class Engine(Like):
     def __init__(self, runtime, graph, provenance):
         self._runtime, self._graph, self._profiles = runtime, graph, provenance["profiles"]
         self.device_memory_size_v2 = provenance["cost"]["scratch_bytes"]
-        # Inlined, so that attention's standard body is computed, as TensorRT would.
-        model = onnx.inliner.inline_local_functions(onnx.load(runtime.bundle.folder / graph.onnx_file))
-        self._session = CpuSession(widen_to_fp32(model).SerializeToString(), providers=["CPUExecutionProvider"])
+        path, options = runtime.bundle.folder / graph.onnx_file, ort.SessionOptions()
+        onnx.load_external_data_for_model(model := model_to_build(path, graph.precision == "int8"), str(path.parent))
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL  # just what the builder read
+        self._session = CpuSession(widen_to_fp32(model).SerializeToString(), options, ["CPUExecutionProvider"])
 
     def create_execution_context(self, strategy):
         require(strategy == trt.ExecutionContextAllocationStrategy.USER_MANAGED, "scratch of its own")
@@ -212,12 +214,7 @@ class Context(Like):
         return all(low <= extent <= high for low, extent, high in zip(least, shape, most, strict=True))
 
     def get_tensor_shape(self, name):
-        extents = {}
-        for key, spec in self._graph.inputs.items():
-            for dim, extent in zip(spec.dims, self._shapes[key], strict=True):
-                symbol, _, divisor = str(dim).partition("/")
-                extents[symbol] = extent * int(divisor or 1)
-        return trt.Dims(self._graph.outputs[name].shape(extents))
+        return trt.Dims(output_shape(self._graph, name, self._shapes))
 
     def set_tensor_address(self, name, address):
         self._change()

@@ -9,7 +9,9 @@ import whitecap as package
 from tests.tools import QUICK, marine_dataset, records, whitecap
 from whitecap.engines.base import OutOfDeviceMemoryError
 from whitecap.engines.networks import Networks
+from whitecap.runtime import backlog
 from whitecap.runtime.pacing import Pacer
+from whitecap.runtime.survey import survey
 from whitecap.runtime.tuned import Tuning
 from whitecap.runtime.workshop import Workshop
 
@@ -109,6 +111,17 @@ def test_a_start_up_that_outlasts_the_budget_stops_early(device):
     device.now = 20
     with pytest.raises(package.WhitecapError, match="building engines"):
         watch("Building engines", 1, 10)
+
+
+def test_the_next_window_is_not_read_if_that_would_be_late(marine_bundle, dataset, device, monkeypatch):
+    def slow_survey(*given):
+        device.now += 10
+        return survey(*given)
+
+    monkeypatch.setattr(backlog, "WINDOW", 4)
+    monkeypatch.setattr(backlog, "survey", slow_survey)
+    assert len([*package.run(marine_bundle, dataset, budget=20, **OPTIONS)]) == 4
+    assert device.now <= 20
 
 
 def test_the_forecast_is_what_a_run_takes(marine_bundle, dataset, device):

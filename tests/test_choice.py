@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from scipy.special import logit
 
 import whitecap as package
 from tests.tools import records
@@ -97,7 +98,15 @@ def test_the_landscape_pass_is_filtered_again(choose):
 
 def test_a_likely_obstacle_beats_a_likelier_surface():
     scores = np.array([[[0.9, 0.9, 0.2]], [[0.6, 0.4, 0.3]]], np.float32)
-    assert best_words(scores, obstacles=[1]).tolist() == [[1, 0, 1]]
+    assert best_words(logit(scores), obstacles=[1]).tolist() == [[1, 0, 1]]
+
+
+@pytest.mark.parametrize("obstacles", [[], [0], [3, 200], [*range(254)]])
+def test_the_best_word_is_numpys_argmax_also_among_ties(obstacles):
+    log_odds = np.random.default_rng(0).normal(-3, 2, (254, 30, 40)).round().astype(np.float32)
+    lifted = log_odds.copy()
+    lifted[obstacles] += 100 * (log_odds[obstacles] > 0)
+    assert np.array_equal(best_words(list(log_odds), obstacles), lifted.argmax(0))
 
 
 def test_a_fixed_segmenters_unknown_classes_are_obstacles():

@@ -9,6 +9,7 @@ import numpy as np
 import onnxruntime as ort
 import pytest
 import tensorrt_rtx
+from cuda.bindings import runtime
 
 import whitecap as package
 from tests.simulated_gpu import DeviceFault, SimulatedCuda, SimulatedCudaSession, SimulatedTensorRT
@@ -22,6 +23,7 @@ from whitecap.engines.tensorrt_cache import BuildJob
 from whitecap.runtime.building import open_networks
 
 TARGET = ["--engine", "tensorrt", "--target", "sm86", "--size", "128x64", "--batch-size", "2"]
+ILLEGAL_ADDRESS = runtime.cudaError_t.cudaErrorIllegalAddress
 without_gpu = pytest.mark.skipif(device.has_gpu(), reason="the simulation would reach the real driver")
 pytestmark = pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
 
@@ -108,6 +110,28 @@ def test_tensorrt_makes_the_cpus_images(on_cpu, gpu, built, dataset):
     gc.collect()
     assert not gpu.cuda.memory
     assert not gpu.cuda.graphs
+
+
+def test_int8_engines_with_pooled_keys_take_the_others_place(gpu, built, dataset, tmp_path):
+    printed = whitecap("build", built, *TARGET, "--int8")
+    assert ("unet_up.int8" in printed, "vae_decoder.int8" in printed) == (True, False)
+    run = "run", built, dataset, *QUICK, "--steps", 4, "--limit", 1, "-o"
+    whitecap(*run, tmp_path / "int8", "--plan", "exact+pooled+int8")
+    whitecap(*run, tmp_path / "fp32", "--plan", "exact+pooled", "--engine", "cpu")
+    assert 30 < psnr(*(read(next(tmp_path.glob(f"{name}/images/*"))) for name in ("int8", "fp32"))) < 50
+
+    gpu.tamper = lambda graph, output: output * (1.3 if graph == "unet_down" else 1)
+    assert "'unet_down.int8'" in refusal(*run, tmp_path / "wrong", "--plan", "exact+int8")
+
+
+def test_a_device_that_has_failed_is_reported_once(gpu, monkeypatch):
+    buffer = device.Buffer(device.Cuda())
+    buffer.reserve(16)
+    monkeypatch.setattr(SimulatedCuda, "_cudaStreamSynchronize", lambda *_: ILLEGAL_ADDRESS)
+    with pytest.raises(package.WhitecapError, match="cudaErrorIllegalAddress"):
+        buffer._cuda.synchronise()
+    del buffer
+    assert not gpu.cuda.memory
 
 
 def test_once_warm_nothing_is_allocated_and_only_predictions_come_back(gpu, built, dataset):
@@ -197,6 +221,13 @@ def test_cuda_provider_makes_the_cpus_images_and_keeps_features_on_the_device(on
     downloads = SimulatedCudaSession._downloads
     assert psnr([first.image, *(sample.image for sample in samples)], on_cpu) > 45
     assert SimulatedCudaSession._downloads == downloads
+
+
+def test_cuda_provider_has_no_int8(cuda_provider, built, dataset, tmp_path):
+    assert "has no INT8" in refusal("build", built, "--engine", "cuda", "--int8")
+    assert "engine lacks" in refusal(
+        "run", built, dataset, "-o", tmp_path, *QUICK, "--engine", "cuda", "--plan", "reuse+int8"
+    )
 
 
 def test_cuda_provider_never_drops_to_the_cpu(cuda_provider, built, monkeypatch):

@@ -60,6 +60,14 @@ def made(make):
     return make("default", "", "--batch-size", 2)
 
 
+def test_pooled_keys_and_values_are_a_halved_feature_maps(pipe, make):
+    (record, condition, image), _ = make("pooled", "", "--plan", "exact+pooled", "--steps", 5)
+    task = condition, record["prompt"], record["seed"], 5
+    with references.pooled_keys(pipe, 8, 16):
+        assert psnr(image, references.algorithm_2(pipe, *task)[0]) >= 60
+    assert psnr(image, references.algorithm_2(pipe, *task)[0]) < 55
+
+
 def test_an_image_is_algorithm_2s(pipe, made):
     for record, condition, image in made:
         wanted, trace = references.algorithm_2(pipe, condition, record["prompt"], record["seed"])

@@ -1,20 +1,29 @@
 """Plans do the work that they say, and `tune` lets through only those that are shown to be as good."""
 
+import shutil
+import weakref
 from collections import Counter
 from dataclasses import replace
 
 import numpy as np
 import pytest
+from PIL import Image
 from scipy import ndimage
 
 import whitecap as package
+from tests import references
 from tests.tools import marine_dataset, noise_photo, psnr, read, records, refusal, whitecap
 from whitecap.arrays import Size, resize_photo
+from whitecap.bundle import Bundle
+from whitecap.engines import networks
 from whitecap.engines.networks import Networks
-from whitecap.evaluation.plan_trials import MARGINS, Trials
-from whitecap.evaluation.tuner import Tuner
+from whitecap.engines.onnx_runtime import OnnxRuntimeEngine
+from whitecap.evaluation.plan_trials import MARGINS, Bench, Trials
+from whitecap.progress import silent
+from whitecap.recipes import STARTERS
 from whitecap.runtime.denoiser import Denoiser
-from whitecap.runtime.plans import EXACT, PLANS, Plan
+from whitecap.runtime.plans import EXACT, PLANS, Plan, plan_named
+from whitecap.runtime.settings import Settings
 from whitecap.runtime.workshop import Workshop
 
 RUGD = package.read_classes("rugd")
@@ -40,6 +49,7 @@ def calls(monkeypatch):
         ("estimated", 40, 40, "vae_decoder"),
         ("reuse", 20, 40, "vae_decoder"),
         ("steps-10", 3 * 2 + 2, 6 * 2 + 4, "vae_decoder"),
+        ("steps-10+small+pooled+int8", 8, 16, "vae_small_decoder"),
         ("small-4", 4, 4, "vae_small_decoder"),
     ],
 )
@@ -47,6 +57,31 @@ def test_a_plan_makes_the_calls_that_it_promises(marine_bundle, tmp_path, calls,
     (sample,) = package.run(marine_bundle, marine_dataset(tmp_path, 1), size="128x64", filter=False, plan=plan)
     assert (calls["control"], calls["unet_down"], calls["unet_last"]) == (deep, deep, last)
     assert (calls["condition_encoder"], calls[decoder], sample.plan) == (1, 1, plan)
+
+
+def test_add_ons_have_one_spelling_and_a_typo_gets_a_hint(marine_bundle, tmp_path):
+    assert plan_named("small-10+int8 + pooled+small+int8") == plan_named("small-10+pooled+int8")
+    run = "run", marine_bundle, marine_dataset(tmp_path), "-o", tmp_path / "out", "--plan"
+    assert "Did you mean 'pooled'" in refusal(*run, "steps-10+pool")
+    assert "no plan ''" in refusal(*run, "+int8")
+
+
+def test_a_graph_is_freed_before_its_other_precision_is_loaded(marine_bundle, tmp_path, monkeypatch):
+    load, alive, labels = OnnxRuntimeEngine.load, weakref.WeakValueDictionary(), []
+
+    def loading(self, graph):
+        assert graph.name not in alive
+        labels.append(graph.label)
+        alive[graph.name] = network = load(self, graph)
+        return network
+
+    monkeypatch.setattr(OnnxRuntimeEngine, "load", loading)
+    workshop = Workshop(
+        Bundle.open(marine_bundle), package.Dataset.open(marine_dataset(tmp_path)), Settings(filter=False)
+    )
+    for plan in ("exact", "reuse+int8", "steps-10+int8", "exact"):
+        workshop.start(plan_named(plan), 1, silent)
+    assert [labels.count(label) for label in ("unet_up", "unet_up.int8", "vae_decoder")] == [2, 1, 1]
 
 
 def test_the_free_estimate_of_cod_is_near_the_probes(marine_bundle, tmp_path):
@@ -140,30 +175,69 @@ def test_tune_turns_down_blur_lost_small_objects_and_sameness(starter_bundle, re
     assert abs(change) - margin > MARGINS[measure]
 
 
-def test_a_confirmed_plan_becomes_the_default_for_its_recipe_alone(starter_bundle, real_pairs, tmp_path, monkeypatch):
-    seeds = []
+@pytest.fixture
+def scripted(monkeypatch):
+    """Later plans are faster, and so are add-ons. Some are worse, and one only on the fresh seeds."""
+    makers = {}
 
-    def measured(self, made, seed, share):
-        seeds.append(seed)
-        lucky = made.plan.name == "small-10" and seed > 1000
-        made.measures[str(made.rounds)].append(
-            dict.fromkeys(MARGINS, 0.4 if lucky or made.plan.name == "small-4" else 0.5)
-        )
-        made.rounds, made.kept, made.seconds = (
-            made.rounds + 1,
-            made.kept + 1,
-            made.seconds + 10 - list(PLANS).index(made.plan.name),
-        )
-        return True
+    def measure(self, maker, made, survey, seed):
+        base, *add_ons = made.plan.name.split("+")
+        is_worse = base in ("small-10", "steps-4", "small-4") or "pooled" in add_ons
+        is_worse |= seed > 1000 and add_ons == ["small", "int8"]
+        made.measures[survey.source.name].append(dict.fromkeys(MARGINS, 0.4 if is_worse else 0.5))
+        made.making.append(20 - list(PLANS).index(base) - 0.1 * len("".join(add_ons)))
+        made.rounds, made.kept, made.seconds = made.rounds + 1, made.kept + 1, sum(made.making)
+        makers[made.plan.name] = maker
 
-    monkeypatch.setattr(Tuner, "_trial", measured)
+    monkeypatch.setattr(Bench, "measure", measure)
+    return makers
+
+
+def test_a_confirmed_plan_becomes_the_default_for_its_recipe_alone(starter_bundle, real_pairs, tmp_path, scripted):
     printed = whitecap("tune", starter_bundle, real_pairs, "--steps", 3)
-    outcomes = {line.split()[0]: line for line in printed.splitlines()}
-    assert ("failed" in outcomes["small-4"], "not confirmed" in outcomes["small-10"]) == (True, True)
-    assert len(set(seeds)) == 2
-    for steps, plan in ((3, "steps-3"), (2, "exact")):
+    lines = {line.split()[0]: line for line in printed.splitlines()}
+    assert ("failed" in lines["small-4"], "failed" in lines["steps-3+small+pooled+int8"]) == (True, True)
+    assert "not confirmed" in lines["steps-3+small+int8"]
+    for steps, plan in ((3, "steps-3+small"), (2, "exact")):
         whitecap("run", starter_bundle, real_pairs, "-o", tmp_path / plan, "--steps", steps, "--limit", 1)
         assert records(tmp_path / plan)[0]["plan"] == plan
+
+
+def test_tune_goes_on_without_an_int8_that_fails_its_proof(starter_bundle, real_pairs, scripted, monkeypatch):
+    monkeypatch.setitem(networks.TOLERANCE, "int8", 1e-4)
+    assert "+int8 was not tried: it does not work here" in whitecap("tune", starter_bundle, real_pairs, "--steps", 4)
+    assert [name for name in scripted if name.endswith("pooled")] == ["steps-3+small+pooled", "steps-3+pooled"]
+    assert not any("int8" in name for name in scripted)
+
+
+def test_exact_can_come_from_a_baseline_bundle(starter_bundle, marine_bundle, real_pairs, tmp_path, scripted):
+    other = shutil.copytree(starter_bundle, tmp_path / "other")
+    whitecap("tune", starter_bundle, real_pairs, "--steps", 6, "--plan", "reuse", "--baseline", other)
+    assert {name: maker.bundle.folder for name, maker in scripted.items()} == {"exact": other, "reuse": starter_bundle}
+    assert "unet_up" not in scripted["exact"].networks._loaded
+    assert "recipe's sizes" in refusal("tune", starter_bundle, real_pairs, "--baseline", marine_bundle)
+
+
+def test_the_starters_lora_takes_four_steps_to_where_twenty_went():
+    folders, condition = (
+        (STARTERS / "marine", STARTERS / "marine-controlnet"),
+        Image.new("RGB", (256, 192), (9, 7, 230)),
+    )
+    condition.paste((6, 230, 230), (0, 0, 256, 90))
+    pipe = references.controlnet_pipeline(*folders)
+    pipe.scheduler = type(pipe.scheduler).from_config(pipe.scheduler.config, timestep_spacing="trailing")
+
+    def picture(steps, guidance):
+        options = {
+            "num_inference_steps": steps,
+            "guidance_scale": guidance,
+            "latents": references.draw(0, 0, 0, (4, 24, 32)),
+        }
+        return pipe("This image contains water and sky.", condition, **options).images[0]
+
+    wanted, without = picture(20, 1.5), picture(4, 1)
+    pipe.load_lora_weights(STARTERS / "marine-few-steps")
+    assert psnr(picture(4, 1), wanted) > psnr(without, wanted) + 2
 
 
 def test_tune_says_when_its_time_was_too_short_to_tell(starter_bundle, real_pairs):

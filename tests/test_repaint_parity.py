@@ -5,6 +5,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+from scipy.special import expit
 
 import whitecap as package
 from tests import references
@@ -98,7 +99,10 @@ def test_the_filters_scores_are_transformers_own_and_that_can_fail(snow_bundle, 
     words, tile = filter.vocabulary.words, PHOTO[:96, :96]
     assert {"rock bed", "container generic object", "dog"} < set(words)
     assert "void" not in words
-    scores, (model, processor) = (filter.segmenter.scores(tile), references.load_clipseg(snow_models / "filter"))
+    scores, (model, processor) = (
+        expit(filter.segmenter.log_odds(tile)),
+        references.load_clipseg(snow_models / "filter"),
+    )
 
     def error(tile, words):
         return np.abs(scores - references.clipseg_scores(model, processor, tile, words)).max()

@@ -76,6 +76,15 @@ def psnr(found, wanted, peak=255):
     return 10 * np.log10(peak**2 / max(error, 1e-20))
 
 
+def output_shape(graph, name, input_shapes):
+    extents = {}
+    for key, spec in graph.inputs.items():
+        for dim, extent in zip(spec.dims, input_shapes[key], strict=True):
+            symbol, _, divisor = str(dim).partition("/")
+            extents[symbol] = extent * int(divisor or 1)
+    return graph.outputs[name].shape(extents)
+
+
 def own_segmenter(path, classes="snow, sand, mud"):
     model = onnx.parser.parse_model("""
         <ir_version: 9, opset_import: ["": 18]>

@@ -14,23 +14,22 @@ from whitecap.datasets.class_files import classes_csv
 from whitecap.datasets.dataset import Dataset
 from whitecap.datasets.inspection import Inspection, inspect_dataset
 from whitecap.datasets.merging import merge_shards
-from whitecap.engines.diagnosis import Finding, examine_machine, try_engines
 from whitecap.engines.graph import Precision
 from whitecap.engines.selection import cache_for_target
 from whitecap.engines.tensorrt_cache import BuildCost, EngineCache
 from whitecap.engines.tensorrt_engine import TensorRTEngine
-from whitecap.errors import WhitecapError
+from whitecap.errors import Finding, WhitecapError
 from whitecap.evaluation.audit import Audit
 from whitecap.evaluation.experiment import MOST_TEST_PAIRS, POOL, Evaluation, Pairs, refuse_leaks, run_experiment
 from whitecap.evaluation.tuner import Tuner
 from whitecap.files import write_whole
-from whitecap.progress import Progress, silent, track
+from whitecap.progress import Progress, silent
 from whitecap.recipes import for_starter, load_recipe, revise
 from whitecap.recipes.schema import GenerateRecipe, Models, Recipe
 from whitecap.report.page import write_report
 from whitecap.report.previews import merge_previews
-from whitecap.runtime.building import build_missing, examine_bundle, open_networks, peak_bytes, profiles
-from whitecap.runtime.plans import PLANS, Plan, plan_named
+from whitecap.runtime.building import build_missing, graphs_of, open_networks, peak_bytes, profiles
+from whitecap.runtime.plans import Plan, plan_named
 from whitecap.runtime.run import Run
 from whitecap.runtime.settings import Settings
 from whitecap.runtime.tuned import Tuning
@@ -126,30 +125,35 @@ def build(
     sizes: Sequence[str] = (),
     batch_size: int = 1,
     max_memory: str | None = None,
+    int8: bool = False,
     progress: Progress = silent,
 ) -> Build:
     """Make a bundle ready for this device, or with `target` for another, and verify what can be."""
     wanted, workspace = [*map(Size.parse, sizes)], _bytes(max_memory) if max_memory else None
     batch_size, opened = Settings(batch_size=batch_size).batch_size or 1, Bundle.open(bundle)
-    wanted, graphs = wanted or opened.built_sizes(), opened.manifest.graphs
+    wanted, kinds = wanted or opened.built_sizes(), [False, True] if int8 else [False]
 
     def costs(cache: EngineCache) -> tuple[dict[str, BuildCost], int]:
-        by_graph = {graph.name: cache.provenance(graph).cost for graph in graphs}
-        return by_graph, peak_bytes(opened, by_graph)
+        by_kind = [{graph.label: cache.provenance(graph).cost for graph in graphs_of(opened, kind)} for kind in kinds]
+        return by_kind[0] | by_kind[-1], max(peak_bytes(opened, one) for one in by_kind)
 
     if target:
         if engine not in ("auto", "tensorrt"):
             raise WhitecapError(f"--target is for --engine tensorrt. The {engine} engine needs no building ahead.")
         cache = cache_for_target(opened.folder, target)
-        cache.build_missing(graphs, profiles(opened, wanted, batch_size), workspace, progress)
+        for kind in kinds:
+            cache.build_missing(graphs_of(opened, kind), profiles(opened, wanted, batch_size), workspace, progress)
         result = Build("tensorrt", f"{cache.target} ({cache.version})", False, *costs(cache))
     else:
         networks = open_networks(opened, engine)
-        build_missing(opened, networks, wanted, batch_size, progress, workspace)
-        for graph in track(graphs, "Verifying", progress):
-            networks.load([graph.name])
-            networks.release(graph.name)
         used = networks.engine
+        if int8 and not used.has_int8:
+            raise WhitecapError(f"The {used.name} engine has no INT8. Drop --int8, or use tensorrt.")
+        for kind in kinds:
+            build_missing(opened, networks, wanted, batch_size, progress, workspace, kind)
+            names = opened.manifest.denoiser if kind else list(networks.graphs)
+            networks.use_int8_for(names if kind else ())
+            networks.verify(names, progress)
         result = Build(
             used.name, used.device, True, *(costs(used.cache) if isinstance(used, TensorRTEngine) else ({}, 0))
         )
@@ -178,6 +182,9 @@ def merge(shards: Sequence[Where], out: Where, *, progress: Progress = silent) -
 
 def doctor(bundle: Where | None = None) -> list[Finding]:
     """Examine this machine, run a small graph on each engine, and say whether `bundle` fits."""
+    from whitecap.engines.diagnosis import examine_machine, try_engines  # onnx would double other commands' start-up
+    from whitecap.runtime.readiness import examine_bundle
+
     engines, chosen = try_engines()
     return [*examine_machine(), *engines, *(examine_bundle(Bundle.open(bundle), chosen) if bundle and chosen else [])]
 
@@ -188,15 +195,19 @@ def tune(
     *,
     time_limit: str | float = "30m",
     plans: Sequence[str | Plan] = (),
+    baseline: Where | None = None,
     progress: Progress = silent,
     **options: Any,
 ) -> Tuning:
     """Find the fastest plan that is no worse than `exact`, and store it as `run`'s default.
 
+    `baseline` is another bundle to take `exact` from, such as this one without its few-step LoRA.
     `options` are `engine`, `size`, `recipe`, `steps` and `seed`, as for `run`.
     """
-    settings, rivals = Settings(budget=time_limit, **options), [*map(plan_named, plans or PLANS)]
-    return Tuner(Bundle.open(bundle), _dataset(dataset), settings, progress).tune(rivals)
+    settings, rivals = Settings(budget=time_limit, **options), [*map(plan_named, plans)]
+    return Tuner(
+        Bundle.open(bundle), Bundle.open(baseline) if baseline else None, _dataset(dataset), settings, progress
+    ).tune(rivals)
 
 
 def check(

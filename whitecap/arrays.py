@@ -50,10 +50,16 @@ def resize_photo(photo: Photo, size: Size) -> Photo:
     return np.asarray(Image.fromarray(photo).resize(size, Image.Resampling.LANCZOS))
 
 
+def enlarged(maps: Floats, size: Size) -> Floats:
+    """(maps, h, w), bilinearly."""
+    return np.array([Image.fromarray(one).resize(size, Image.Resampling.BILINEAR) for one in maps.astype(np.float32)])
+
+
 def nearest_indices(source: int, target: int) -> NDArray[np.intp]:
     """Along one axis, the source pixel under the centre of each target pixel."""
     return (2 * np.arange(target) + 1) * source // (2 * target)
 
 
 def resize_mask(mask: Mask, size: Size) -> Mask:
-    return mask[nearest_indices(mask.shape[0], size.height)][:, nearest_indices(mask.shape[1], size.width)]
+    rows = mask.take(nearest_indices(mask.shape[0], size.height), axis=0)
+    return rows if size.width == mask.shape[1] else rows.take(nearest_indices(mask.shape[1], size.width), axis=1)

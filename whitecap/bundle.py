@@ -18,7 +18,7 @@ from whitecap.recipes.schema import Models, Recipe
 from whitecap.runtime.palette import Palette
 from whitecap.runtime.schedulers import NoiseSchedule
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "manifest.json"
 ADDED_SIZES = "engines/sizes.json"
 

@@ -89,6 +89,7 @@ def inspect(out: str | None, **options: Any) -> None:
 @click.option("--size", "sizes", multiple=True, metavar="WxH", help="A size to build. Default: the bundle's.")
 @click.option("--batch-size", default=1, help="The largest that a run will use.")
 @click.option("--max-memory", metavar="4G", help="The most workspace that TensorRT may use for a layer.")
+@click.option("--int8", is_flag=True, help="Also the INT8 denoiser, for plans with +int8.")
 def build(**options: Any) -> None:
     """Build and verify a bundle's engines ahead of time. `run` builds what is missing by itself."""
     with progress_display() as progress:
@@ -106,7 +107,7 @@ def build(**options: Any) -> None:
 @click.option("--seed", default=0, help="The same seed makes the same samples.")
 @click.option("--steps", type=int, help="Denoising steps. Default: the recipe's.")
 @engine_option
-@click.option("--plan", metavar="NAME", help="Which shortcuts to take. Default: what `tune` confirmed, or exact.")
+@click.option("--plan", metavar="NAME", help="Shortcuts, such as steps-10+int8. Default: tuned, or exact.")
 @click.option("--budget", metavar="30m", help="End the whole command within this time.")
 @click.option("--latency", metavar="2s", help="Make each sample within this time.")
 @click.option("--batch-size", type=int, help="Samples, or candidates, in one network call. Default: tuned, or 1.")
@@ -143,6 +144,7 @@ def run(bundle: str, out: str, no_filter: bool, dry_run: bool, **options: Any) -
 @dataset_options
 @click.option("--time-limit", default="30m", help="For the whole command.")
 @click.option("--plan", "plans", multiple=True, metavar="NAME", help="Try only this plan. Repeat for several.")
+@click.option("--baseline", metavar="BUNDLE", help="Take exact from this bundle, such as one without a few-step LoRA.")
 @click.option("--seed", default=0)
 @click.option("--steps", type=int, help="As for `run`.")
 @engine_option

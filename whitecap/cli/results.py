@@ -165,4 +165,6 @@ def show_tuning(tuning: Tuning) -> None:
     say("Changes against exact, with 95% intervals: agreement and recall in points, the others in percent.")
     if any(result.outcome in ("too few samples", "not confirmed") for result in tuning.results):
         say("For some plans the samples were too few to tell. A longer --time-limit, or fewer plans, may settle them.")
+    for notice in tuning.notices:
+        say(notice)
     say(f"`run` now defaults to the plan {tuning.plan.name}, for this recipe, size and engine.")

@@ -21,6 +21,7 @@ class Engine(Protocol):
     name: str
     device: str
     version: str
+    has_int8: bool
 
     def load(self, graph: Graph) -> Network:
         """A callable for `graph`. Its device memory is freed when the callable is dropped.

@@ -101,8 +101,9 @@ class Buffer:
 
 
 def _free(cuda: Cuda, address: int) -> None:
-    cuda.synchronise()  # queued work may still use it
-    cuda.call("cudaFree", address)
+    """Ignores faults. One that is left has been raised already, and every buffer would repeat it."""
+    cuda.api.cudaStreamSynchronize(cuda.stream)  # queued work may still use it
+    cuda.api.cudaFree(address)
 
 
 def has_gpu() -> bool:

@@ -5,7 +5,6 @@ import platform
 import re
 import subprocess
 import tempfile
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -17,20 +16,12 @@ from whitecap.engines.graph import Graph, TensorSpec
 from whitecap.engines.networks import Networks
 from whitecap.engines.selection import ENGINES, open_engine
 from whitecap.engines.tensorrt_engine import TensorRTEngine
-from whitecap.errors import WhitecapError
+from whitecap.errors import Finding, WhitecapError
 from whitecap.progress import silent
 
 ROOT = Path("/")
 # By Jetson Linux's release, for a board without the nvidia-jetpack package.
 JETPACKS = {(36, 3): "6.0", (36, 4): "6.1 or 6.2", (38, 2): "7.0", (38, 4): "7.1", (39, 2): "7.2"}
-
-
-@dataclass(frozen=True)
-class Finding:
-    subject: str
-    found: str
-    fix: str = ""  # empty where all is well
-    blocks: bool = False  # a run would fail
 
 
 def examine_machine() -> list[Finding]:

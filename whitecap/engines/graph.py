@@ -30,7 +30,7 @@ class Graph(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     name: Annotated[str, Field(pattern=r"^\w+$")]
-    precision: Precision
+    precision: Precision | Literal["int8"]  # an engine derives "int8" from the same file
     inputs: dict[str, TensorSpec]
     outputs: dict[str, TensorSpec]
     proof_extents: dict[str, int]  # those of the stored inputs and outputs
@@ -47,6 +47,13 @@ class Graph(BaseModel):
     @property
     def proof_file(self) -> str:
         return f"proofs/{self.name}.npz"
+
+    @property
+    def label(self) -> str:
+        return f"{self.name}.int8" if self.precision == "int8" else self.name
+
+    def in_int8(self) -> "Graph":
+        return self.model_copy(update={"precision": "int8"})
 
     def input_shapes(self, extents: Extents) -> dict[str, Shape]:
         return {name: spec.shape(extents) for name, spec in self.inputs.items()}

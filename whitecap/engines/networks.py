@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -15,7 +15,8 @@ from whitecap.errors import WhitecapError
 from whitecap.progress import Progress, silent, track
 
 # RMS error over the RMS of the stored output. One fp16 rounding is 0.0003, and a graph makes hundreds.
-TOLERANCE = {"fp16": 0.02, "fp32": 0.001}
+# INT8's only tells a broken engine from a coarse one. Whether it is too coarse is for `tune` to say.
+TOLERANCE = {"fp16": 0.02, "fp32": 0.001, "int8": 0.15}
 
 
 class Runner(Protocol):
@@ -30,6 +31,7 @@ class Networks:
         self.seconds: Counter[str] = Counter()  # waited on each graph; a GPU's fall on the last
         self._folder = folder
         self._loaded: dict[str, Network] = {}
+        self._in_int8: frozenset[str] = frozenset()
 
     def __call__(self, name: str, /, **tensors: Tensor) -> dict[str, Tensor]:
         if name not in self._loaded:
@@ -43,9 +45,22 @@ class Networks:
     def load(self, names: Iterable[str], progress: Progress = silent) -> None:
         missing = [name for name in names if name not in self._loaded]
         for name in track(missing, "Loading and verifying", progress):
-            network = self.engine.load(self.graphs[name])
-            self._prove(self.graphs[name], network)
+            graph = self.graphs[name].in_int8() if name in self._in_int8 else self.graphs[name]
+            network = self.engine.load(graph)
+            self._prove(graph, network)
             self._loaded[name] = network
+
+    def verify(self, names: Sequence[str], progress: Progress) -> None:
+        """One at a time, keeping none."""
+        for name in track(names, "Verifying", progress):
+            self.load([name])
+            self.release(name)
+
+    def use_int8_for(self, names: Iterable[str]) -> None:
+        """And for no other graph. Those that change are freed, so no weight is ever loaded twice."""
+        wanted = frozenset(names)
+        self.release(*wanted ^ self._in_int8)
+        self._in_int8 = wanted
 
     def release(self, *names: str) -> None:
         """Free these graphs' memory. A later call loads them again."""
@@ -58,10 +73,11 @@ class Networks:
             for name in graph.outputs:
                 fault = mismatch(self.engine.fetch(outputs[name]), proof[name], TOLERANCE[graph.precision])
                 if fault:
+                    way_out = "a plan without +int8" if graph.precision == "int8" else "export with --precision fp32"
                     raise WhitecapError(
-                        f"The {self.engine.name} engine for '{graph.name}' on {self.engine.device} "
+                        f"The {self.engine.name} engine for '{graph.label}' on {self.engine.device} "
                         f"does not reproduce the bundle's stored outputs: '{name}' {fault}. "
-                        "It will not be used. Try another --engine, or export with --precision fp32."
+                        f"It will not be used. Try another --engine, or {way_out}."
                     )
 
 

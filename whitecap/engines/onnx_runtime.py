@@ -10,11 +10,13 @@ from typing import Any, Literal
 
 import numpy as np
 import onnx
+import onnx.parser
 import onnxruntime as ort
 from numpy.typing import NDArray
 
 from whitecap.engines.base import Network, OutOfDeviceMemoryError, Tensor
 from whitecap.engines.graph import Graph
+from whitecap.engines.int8_cpu import in_int8
 from whitecap.engines.widen import widen_to_fp32
 from whitecap.errors import WhitecapError
 
@@ -28,6 +30,7 @@ class OnnxRuntimeEngine:
         self.name: str = name
         self.device = gpu or f"CPU ({platform.machine()})"
         self.version = f"onnxruntime {ort.__version__}"
+        self.has_int8 = name == "cpu"  # the CUDA provider has no such kernels
         self._folder = folder
         if name == "cuda":
             _require_cuda_provider()
@@ -76,7 +79,10 @@ class OnnxRuntimeEngine:
             _share_cpu_arena()
             options.add_session_config_entry("session.use_env_allocators", "1")
             options.enable_mem_pattern = False  # a block for each graph and shape would defeat the sharing
-            model = widen_to_fp32(onnx.load(path, load_external_data=False))
+            model = onnx.load(path, load_external_data=False)
+            model = widen_to_fp32(in_int8(model, path.parent) if graph.precision == "int8" else model)
+            if graph.precision == "int8" and _int8_saturates():
+                options.add_session_config_entry("session.x64quantprecision", "1")
             options.add_session_config_entry(
                 "session.model_external_initializers_file_folder_path", str(path.parent.resolve())
             )
@@ -104,6 +110,17 @@ def _share_cpu_arena() -> None:
     """Graphs run in turn, so they can all use the same working memory, whose pages are already touched."""
     memory = ort.OrtMemoryInfo("Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT)
     ort.create_and_register_allocator(memory, ort.OrtArenaCfg({}))
+
+
+@cache
+def _int8_saturates() -> bool:
+    """An x86 without VNNI adds pairs of products in 16 bits. The kernels that avoid that take twice as long."""
+    model = onnx.parser.parse_model("""
+        <ir_version: 9, opset_import: ["": 18]>
+        probe (uint8[8, 64] x, int8[64, 8] weight) => (int32[8, 8] y) { y = MatMulInteger(x, weight) }""")
+    session = ort.InferenceSession(model.SerializeToString(), providers=["CPUExecutionProvider"])
+    (sums,) = session.run(None, {"x": np.full((8, 64), 255, np.uint8), "weight": np.full((64, 8), 127, np.int8)})
+    return bool((sums != 64 * 255 * 127).any())
 
 
 def _require_cuda_provider() -> None:

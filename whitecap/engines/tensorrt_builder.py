@@ -10,10 +10,17 @@ from typing import Any
 import onnx
 import onnx.inliner
 
+from whitecap.engines.int8_tensorrt import in_int8
 from whitecap.engines.tensorrt_cache import BuildCost, BuildJob
 from whitecap.engines.tensorrt_library import RTX, Log
 from whitecap.errors import WhitecapError
 from whitecap.files import write_whole
+
+
+def model_to_build(path: Path, int8: bool) -> onnx.ModelProto:
+    """Inlined, attention is the plain pattern that every version of TensorRT parses and fuses."""
+    model = onnx.load(path, load_external_data=False)
+    return onnx.inliner.inline_local_functions(in_int8(model, path.parent) if int8 else model)
 
 
 def build_engine(trt: Any, job: BuildJob) -> BuildCost:
@@ -22,9 +29,7 @@ def build_engine(trt: Any, job: BuildJob) -> BuildCost:
     # Precision is the ONNX file's own; TensorRT 11 has no flags for it.
     network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
     parser = trt.OnnxParser(network, log.logger)
-    # Inlined, attention is the plain pattern that every version of TensorRT parses and fuses.
-    model = onnx.inliner.inline_local_functions(onnx.load(job.onnx_file, load_external_data=False))
-    if not parser.parse(model.SerializeToString(), str(job.onnx_file.resolve())):
+    if not parser.parse(model_to_build(job.onnx_file, job.int8).SerializeToString(), str(job.onnx_file.resolve())):
         raise log.failure(f"parse {job.onnx_file}")
 
     config = _configure(trt, builder, job)

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from collections.abc import Sequence
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,7 @@ class BuildJob(BaseModel):
     engine_file: Path
     profiles: list[ShapeRange]
     workspace_bytes: int | None
+    int8: bool = False
 
 
 class BuildCost(BaseModel):
@@ -53,7 +55,7 @@ class EngineCache:
         self._device = target if trt.__name__ == RTX else gpu
 
     def engine_file(self, graph: Graph) -> Path:
-        return self.folder / f"{graph.name}.engine"
+        return self.folder / f"{graph.label}.engine"
 
     def provenance(self, graph: Graph) -> Provenance:
         return Provenance.model_validate_json(self._provenance_file(graph).read_bytes())
@@ -75,7 +77,7 @@ class EngineCache:
                 if not any(_covers(other, profile) for other in merged):
                     merged = [*(other for other in merged if not _covers(profile, other)), profile]
             if merged != built:
-                pending[graph.name] = merged
+                pending[graph.label] = merged
         return pending
 
     def build_missing(
@@ -86,15 +88,16 @@ class EngineCache:
         self.folder.mkdir(parents=True, exist_ok=True)
         with FileLock(self.folder / ".lock"):  # jobs that share a bundle build it once
             pending = self.pending(graphs, profiles)
-            for graph in track([g for g in graphs if g.name in pending], "Building engines", progress):
-                self._build(graph, pending[graph.name], workspace_bytes)
+            for graph in track([g for g in graphs if g.label in pending], "Building engines", progress):
+                self._build(graph, pending[graph.label], workspace_bytes)
 
     def _provenance_file(self, graph: Graph) -> Path:
         return self.engine_file(graph).with_suffix(".json")
 
     def _current_profiles(self, graph: Graph) -> list[ShapeRange]:
         try:
-            stored, engine_digest = self.provenance(graph), sha256_of(self.engine_file(graph))
+            stored, status = self.provenance(graph), self.engine_file(graph).stat()
+            engine_digest = _digest(self.engine_file(graph), status.st_ino, status.st_ctime_ns)
         except (FileNotFoundError, ValidationError):
             return []
         found = (stored.version, stored.device, stored.graph_digest, stored.engine_digest)
@@ -108,6 +111,7 @@ class EngineCache:
             engine_file=self.engine_file(graph),
             profiles=profiles,
             workspace_bytes=workspace_bytes,
+            int8=graph.precision == "int8",
         )
         # A process of its own gives all of the builder's memory back before the next build starts.
         start = f"import sys; sys.path = {sys.path!r}; from whitecap.engines.tensorrt_builder import main; main()"
@@ -117,7 +121,7 @@ class EngineCache:
         if child.returncode:
             reason = child.stderr.strip().rpartition("\n")[2]
             killed = "The builder was killed, probably for memory. Add swap, or pass --max-memory."
-            raise WhitecapError(f"Building '{graph.name}' failed. {killed if child.returncode == -9 else reason}")
+            raise WhitecapError(f"Building '{graph.label}' failed. {killed if child.returncode == -9 else reason}")
         provenance = Provenance(
             version=self.version,
             device=self._device,
@@ -127,6 +131,12 @@ class EngineCache:
             cost=BuildCost.model_validate_json(child.stdout.splitlines()[-1]),
         )
         write_whole(self._provenance_file(graph), provenance.model_dump_json().encode())
+
+
+@lru_cache
+def _digest(path: Path, *version: int) -> str:
+    """Gigabytes, so hashed once for each version of the file."""
+    return sha256_of(path)
 
 
 def _covers(outer: ShapeRange, inner: ShapeRange) -> bool:

@@ -49,6 +49,7 @@ class _Launch:
 
 class TensorRTEngine:
     name = "tensorrt"
+    has_int8 = True
 
     def __init__(self, cache: EngineCache, cuda: Cuda) -> None:
         self.device = cuda.name

@@ -13,7 +13,7 @@ from whitecap.errors import WhitecapError
 from whitecap.progress import Progress, track
 from whitecap.recipes.schema import GenerateRecipe
 from whitecap.runtime.building import build_missing, open_networks
-from whitecap.runtime.check.checker import NO_JUDGE, Checker
+from whitecap.runtime.check.checker import Checker, require_a_judge
 
 
 @dataclass(frozen=True)
@@ -31,8 +31,7 @@ class Audit(Iterator[Score]):
         words = recipe.check.obstacles if isinstance(recipe, GenerateRecipe) else recipe.filter.obstacles
         self._checker = Checker(bundle, self._table, reference, recipe.check, words)
         self.judges = self._checker.judges()
-        if set(self.judges.values()) <= {"none"}:
-            raise WhitecapError(NO_JUDGE)
+        require_a_judge(self.judges)
         self.networks = open_networks(bundle, engine)
         build_missing(bundle, self.networks, bundle.default_sizes, 1, progress)
         self._checker.start(self.networks, progress)

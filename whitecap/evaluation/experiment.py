@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from whitecap.arrays import Floats, Mask
+from whitecap.arrays import Floats, Mask, enlarged
 from whitecap.datasets.classes import ClassTable
 from whitecap.datasets.dataset import Dataset
 from whitecap.datasets.output import RECORDS_FILE, read_records
@@ -19,7 +19,7 @@ from whitecap.evaluation.classical import augmented
 from whitecap.evaluation.marine_metrics import MarineTally
 from whitecap.evaluation.statistics import Estimate
 from whitecap.progress import Progress, track
-from whitecap.runtime.check.features import WHOLE, enlarged, on_grid, patch_features, view
+from whitecap.runtime.check.features import WHOLE, on_grid, patch_features, view
 from whitecap.runtime.check.head import Head, Patches, fit_head
 from whitecap.runtime.check.reference import spread
 from whitecap.runtime.check.review import WATERS, class_indices, class_ious, confusion

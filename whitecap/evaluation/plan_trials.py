@@ -16,7 +16,7 @@ from whitecap.errors import WhitecapError
 from whitecap.evaluation.statistics import Estimate
 from whitecap.progress import Progress
 from whitecap.recipes.schema import GenerateRecipe
-from whitecap.runtime.check.checker import NO_JUDGE, Checker
+from whitecap.runtime.check.checker import Checker, require_a_judge
 from whitecap.runtime.check.features import patch_features
 from whitecap.runtime.check.reference import spread
 from whitecap.runtime.method import Pace
@@ -39,6 +39,7 @@ class Trials:
 
     plan: Plan
     measures: defaultdict[str, list[Measures]] = field(default_factory=lambda: defaultdict(list))
+    making: list[float] = field(default_factory=list)  # seconds for each sample, without the check
     seconds: float = 0.0
     kept: int = 0
     rounds: int = 0
@@ -46,6 +47,10 @@ class Trials:
     @property
     def seconds_each(self) -> float:
         return self.seconds / self.kept if self.kept else np.inf
+
+    def time_against(self, exact: "Trials") -> float:
+        """The usual ratio on the same source and seed. A warm-up or a busy moment does not move it."""
+        return float(np.median(np.divide(self.making, exact.making[: len(self.making)])))
 
     def against(self, exact: "Trials") -> PlanResult:
         changes = {name: self._change(exact, name) for name in MARGINS if exact._applies(name)}
@@ -91,8 +96,7 @@ class Bench:
             self._checker = Checker(
                 workshop.bundle, workshop.method.classes, dataset, recipe.check, recipe.check.obstacles
             )
-        if set((self._checker.judges() if self._checker else workshop.method.judges).values()) <= {"none"}:
-            raise WhitecapError(NO_JUDGE)
+        require_a_judge(self._checker.judges() if self._checker else workshop.method.judges)
 
     def start(self, progress: Progress) -> None:
         if self._checker:
@@ -103,11 +107,12 @@ class Bench:
             [rng.choice(_unit_rows(view), REAL_PATCHES, replace=False) for view in views]
         )
 
-    def measure(self, trials: Trials, survey: Survey, seed: int) -> None:
+    def measure(self, maker: Workshop, trials: Trials, survey: Survey, seed: int) -> None:
         rows, features = [], []
         for variant in range(2):
-            order, start = self._workshop.order(survey, variant, seed), time.perf_counter()
-            (sample,) = self._workshop.make([order], trials.plan, 1, Pace())
+            order, start = maker.order(survey, variant, seed), time.perf_counter()
+            (sample,) = maker.make([order], trials.plan, 1, Pace())
+            trials.making.append(time.perf_counter() - start)
             agreement, recall, kept, view = self._judged(sample)
             trials.seconds, trials.kept = trials.seconds + time.perf_counter() - start, trials.kept + kept
             distance = np.nan

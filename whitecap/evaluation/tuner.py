@@ -1,9 +1,9 @@
-"""`tune`: races the plans against `exact`, then confirms the fastest that passed on fresh seeds."""
+"""`tune`: races the plans against `exact`, then the leader's add-ons, and confirms the fastest on fresh seeds."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from itertools import count
+from itertools import combinations, count
 
 import numpy as np
 
@@ -13,25 +13,34 @@ from whitecap.engines.base import OutOfDeviceMemoryError
 from whitecap.errors import WhitecapError
 from whitecap.evaluation.plan_trials import FEWEST_SOURCES, Bench, Trials
 from whitecap.progress import Progress
-from whitecap.runtime.building import build_missing
+from whitecap.runtime.building import build_missing, int8_build_seconds
 from whitecap.runtime.check.reference import spread
 from whitecap.runtime.method import Pace
-from whitecap.runtime.plans import EXACT, Plan
+from whitecap.runtime.plans import ADD_ONS, EXACT, PLANS, Plan
 from whitecap.runtime.settings import Settings, seconds_in
 from whitecap.runtime.survey import WINDOW, survey
 from whitecap.runtime.tuned import PlanResult, Tuning
 from whitecap.runtime.workshop import Workshop
 
-RACE, CONFIRMATION = 0.55, 0.95  # shares of the time, by which each stage ends
-LOOK_EVERY = 4  # rounds between two looks at the race
+RACE, ADD_ON_RACE, CONFIRMATION = 0.4, 0.65, 0.95  # shares of the time, by which each stage ends
+MOST_BUILDING = 0.15  # of the time, for INT8 engines
+LOOK_EVERY = 4  # rounds; a plan makes them in a row, as the next plan may need other engines loaded
 CONFIRMING_ROUNDS = 2  # times those that the plan needed to pass; fixed beforehand, so no peeking
 BATCH_SIZES = (1, 2, 4)
 
 
 class Tuner:
-    def __init__(self, bundle: Bundle, dataset: Dataset, settings: Settings, progress: Progress) -> None:
+    """`baseline` is the bundle whose `exact` is the standard, if that is another one."""
+
+    def __init__(
+        self, bundle: Bundle, baseline: Bundle | None, dataset: Dataset, settings: Settings, progress: Progress
+    ) -> None:
         generates = bundle.manifest.recipe.method == "generate"
-        self.workshop = Workshop(bundle, dataset, replace(settings, filter=not generates))
+        settings = replace(settings, filter=not generates)
+        self.workshop = self._standard = Workshop(bundle, dataset, settings)
+        if baseline:
+            _require_alike(bundle, baseline)
+            self._standard = Workshop(baseline, dataset, settings)
         self._bench, self._progress, self._seed = Bench(self.workshop, dataset), progress, settings.seed
         self._began, self._limit = settings.began, seconds_in(settings.budget)
         # Masks alone, so that no pasted pixel takes part in a comparison of generators.
@@ -40,59 +49,107 @@ class Tuner:
         if len(surveys) < FEWEST_SOURCES:
             raise WhitecapError(f"`tune` needs at least {FEWEST_SOURCES} readable sources, and found {len(surveys)}.")
         self._surveys = [surveys[index] for index in np.random.default_rng(0).permutation(len(surveys))]
-        self._slowest_trial = 0.0
+        self._slowest_trial, self._notices = 0.0, list[str]()
+        self._exact, self._rivals = Trials(EXACT), list[Trials]()
 
-    def tune(self, plans: Sequence[Plan]) -> Tuning:
-        plans = [plan for plan in plans if plan != EXACT and self.workshop.can_follow(plan)]
+    def tune(self, named: Sequence[Plan]) -> Tuning:
+        """Tries only the `named` plans, if there are any."""
+        for plan in named:
+            self.workshop.require(plan)
         build_missing(self.workshop.bundle, self.workshop.networks, self.workshop.sizes, 1, self._progress)
         self._bench.start(self._progress)
-        self.workshop.start([EXACT, *plans], 1, self._progress)
+        self._loaded_for(EXACT)
         self._ready = time.monotonic()
 
-        exact, rivals = Trials(EXACT), [Trials(plan) for plan in plans]
-        self._race(exact, rivals)
-        results = {trials.plan.name: trials.against(exact) for trials in (exact, *rivals)}
-        winner, fresh_exact = EXACT, Trials(EXACT)
-        for rival in sorted(rivals, key=lambda rival: rival.seconds_each):
-            if results[rival.plan.name].outcome == "passed" and rival.seconds_each < exact.seconds_each:
-                results[rival.plan.name] = result = self._confirm(rival, fresh_exact)
-                if result.outcome == "confirmed":
+        if named:
+            self._race(named, ADD_ON_RACE, to_the_end=True)
+        else:
+            self._race((plan for plan in PLANS.values() if not self.workshop.obstacle_to(plan)), RACE)
+            self._race(self._with_add_ons(), ADD_ON_RACE)
+        exact, winner, fresh_exact = self._exact, EXACT, Trials(EXACT)
+        results = {trials: trials.against(exact) for trials in (exact, *self._rivals)}
+        for rival in sorted(self._passed(), key=lambda rival: rival.seconds_each):
+            if rival.seconds_each < exact.seconds_each:
+                results[rival] = self._confirm(rival, fresh_exact)
+                if results[rival].outcome == "confirmed":
                     winner = rival.plan
                     break
-        tuning = Tuning(results=list(results.values()), plan=winner, batch_seconds=self._time_batches(winner))
+        seconds = self._time_batches(winner)
+        tuning = Tuning(results=list(results.values()), plan=winner, batch_seconds=seconds, notices=self._notices)
         tuning.store_for(self.workshop)
         return tuning
 
-    def _race(self, exact: Trials, rivals: list[Trials]) -> None:
-        """A plan leaves once it has passed or failed, or a faster one has passed."""
-        racing = rivals
-        for round_number in count(1):
-            if not racing or not all(self._trial(trials, self._seed, RACE) for trials in (exact, *racing)):
+    def _passed(self) -> list[Trials]:
+        """Fastest first, by each sample made: the share that is kept is still too uncertain to go by."""
+        passed = [rival for rival in self._rivals if rival.against(self._exact).outcome == "passed"]
+        return sorted(passed, key=lambda rival: rival.time_against(self._exact))
+
+    def _race(self, plans: Iterable[Plan], share: float, to_the_end: bool = False) -> None:
+        """A plan leaves once it has passed or failed or, unless `to_the_end`, a faster one has passed."""
+        racing = sorted((Trials(plan) for plan in plans if plan != EXACT), key=lambda trials: trials.plan.int8)
+        self._rivals += racing
+        for rounds in count(LOOK_EVERY, LOOK_EVERY):
+            if not racing or not self._advance([self._exact, *racing], rounds, self._seed, share):
                 return
-            if round_number % LOOK_EVERY == 0:
-                # By time for each sample made: the share that is kept is still too uncertain to go by.
-                outcomes = {rival: rival.against(exact).outcome for rival in rivals}
-                best = min((r.seconds / r.rounds for r in rivals if outcomes[r] == "passed"), default=np.inf)
-                racing = [r for r in racing if outcomes[r] == "too few samples" and r.seconds / r.rounds < best]
+            best = min((rival.time_against(self._exact) for rival in self._passed()), default=np.inf)
+            unsettled = (rival for rival in racing if rival.against(self._exact).outcome == "too few samples")
+            racing = [rival for rival in unsettled if to_the_end or rival.time_against(self._exact) < best]
+
+    def _with_add_ons(self) -> list[Plan]:
+        """The leading plan, with each combination of the add-ons that work here."""
+        leader, usable = next((rival.plan for rival in self._passed()), EXACT), []
+        for name in (name for name in ADD_ONS if leader.plus(name) != leader):
+            if obstacle := self.workshop.obstacle_to(leader.plus(name)) or (name == "int8" and self._int8_obstacle()):
+                self._notices.append(f"+{name} was not tried: it {obstacle}")
+            else:
+                usable.append(name)
+        return [leader.plus(*names) for size in range(len(usable), 0, -1) for names in combinations(usable, size)]
+
+    def _int8_obstacle(self) -> str | None:
+        workshop = self.workshop
+        building = int8_build_seconds(workshop.bundle, workshop.networks, workshop.sizes)
+        if building > MOST_BUILDING * self._limit or not self._in_time(building + self._slowest_trial, ADD_ON_RACE):
+            return f"needs more time. Allow more, or first: whitecap build {workshop.bundle.folder} --int8"
+        try:
+            self._loaded_for(EXACT.plus("int8"))
+        except WhitecapError as error:
+            return f"does not work here. {error}"
+        return None
 
     def _confirm(self, rival: Trials, exact: Trials) -> PlanResult:
-        fresh, seed = Trials(rival.plan), self._seed + 1_000_000
-        for done in range(CONFIRMING_ROUNDS * rival.rounds):
-            if not all(self._trial(trials, seed, CONFIRMATION) for trials in (exact, fresh) if trials.rounds == done):
+        fresh = Trials(rival.plan)
+        for rounds in range(LOOK_EVERY, CONFIRMING_ROUNDS * rival.rounds + 1, LOOK_EVERY):
+            if not self._advance([exact, fresh], rounds, self._seed + 1_000_000, CONFIRMATION):
                 break
         result = fresh.against(exact)
         return result.model_copy(update={"outcome": "confirmed" if result.outcome == "passed" else "not confirmed"})
 
+    def _advance(self, field: Sequence[Trials], rounds: int, seed: int, share: float) -> bool:
+        """Brings each plan in turn up to `rounds`, unless the time runs out."""
+        return all(self._trial(trials, seed, share) for trials in field for _ in range(trials.rounds, rounds))
+
     def _trial(self, trials: Trials, seed: int, share: float) -> bool:
         """The plan's next round, unless that would outlast `share` of the time."""
-        start, available = time.monotonic(), self._began + self._limit - self._ready
-        if start + self._slowest_trial > self._ready + share * available:
+        if not self._in_time(self._slowest_trial, share):
             return False
+        start, (lap, row) = time.monotonic(), divmod(trials.rounds, len(self._surveys))
         self._progress("Tuning, in seconds", start - self._began, self._limit)
-        lap, row = divmod(trials.rounds, len(self._surveys))
-        self._bench.measure(trials, self._surveys[row], seed + lap)
+        self._bench.measure(self._loaded_for(trials.plan), trials, self._surveys[row], seed + lap)
         self._slowest_trial = max(self._slowest_trial, time.monotonic() - start)
         return True
+
+    def _in_time(self, seconds: float, share: float) -> bool:
+        return time.monotonic() + seconds <= self._ready + share * (self._began + self._limit - self._ready)
+
+    def _loaded_for(self, plan: Plan) -> Workshop:
+        return self._load(self._standard if plan == EXACT else self.workshop, plan, 1)
+
+    def _load(self, workshop: Workshop, plan: Plan, batch_size: int) -> Workshop:
+        """Only one denoiser is in memory at a time."""
+        for other in {self._standard, self.workshop} - {workshop}:
+            other.networks.release(*other.bundle.manifest.denoiser)
+        workshop.start(plan, batch_size, self._progress)
+        return workshop
 
     def _time_batches(self, plan: Plan) -> dict[int, float]:
         """Of generation alone. Sizes that there is no time or memory for are left out."""
@@ -107,9 +164,18 @@ class Tuner:
                     break
                 if size > 1:
                     workshop.networks.release(*workshop.networks.graphs)  # their profiles are about to widen
-                    workshop.start([plan], size, self._progress)
+                self._load(workshop, plan, size)
                 samples = [workshop.make(orders, plan, size, Pace())[0] for _ in range(2)]  # the first warms up
             except OutOfDeviceMemoryError:
                 break
             seconds[size] = samples[-1].seconds * size
         return seconds
+
+
+def _require_alike(bundle: Bundle, baseline: Bundle) -> None:
+    own, other = (one.manifest.recipe.model_dump(exclude={"models"}) for one in (bundle, baseline))
+    if differing := [key for key in own if own[key] != other.get(key)]:
+        raise WhitecapError(
+            f"The baseline {baseline.folder} differs from {bundle.folder} in its recipe's {differing[0]}. "
+            "Export both from one recipe, at the same sizes."
+        )

@@ -49,10 +49,7 @@ def export_bundle(recipe: Recipe, models: Models, out: Path, precision: Precisio
         progress("Comparing segments with checkpoints", 1, 1)
 
         graphs = companions.adopted + _write_graphs(tracer, precision, folder, progress)
-        networks = Networks(open_engine("cpu", folder), folder, graphs)
-        for graph in track(graphs, "Comparing graphs with segments", progress):
-            networks.load([graph.name])
-            networks.release(graph.name)
+        Networks(open_engine("cpu", folder), folder, graphs).verify([graph.name for graph in graphs], progress)
 
         files = {path.relative_to(folder).as_posix(): sha256_of(path) for path in sorted(folder.glob("*/*"))}
         manifest = Manifest(

@@ -17,7 +17,7 @@ from whitecap.exporter.hub import Checkpoint
 from whitecap.exporter.layers import use_fast_layers
 from whitecap.exporter.onnx_writer import PROOF_EXTENTS
 from whitecap.runtime.autoencoder import SMALL_DECODER
-from whitecap.runtime.denoiser import run_segments
+from whitecap.runtime.denoiser import key_tokens, run_segments
 
 TOLERANCE = 2e-4  # both sides are fp32 torch, and differ only in the order of their sums
 PROMPTS = ("This image contains a hazy sky, calm water and a red boat.", "", "Covered in white snow.")
@@ -60,7 +60,9 @@ def _example(models: Diffusion) -> Arrays:
     condition = blocks.repeat(32, axis=2).repeat(32, axis=3)
     ids = models.tokenizer(list(PROMPTS), padding="max_length", return_tensors="pt").input_ids
     latent_shape = samples, models.unet.config.in_channels, height // CELL, width // CELL
+    token = CELL << cut.largest_attention_level(models.unet)  # pixels
     return {
+        "key_tokens": key_tokens((height // token, width // token), pooled=False),
         "token_ids": ids[:1].int().numpy(),
         "text": models.text_encoder(ids).last_hidden_state.numpy(),
         "sample_of_branch": np.array([1, 0, 1], np.int32),

@@ -31,6 +31,7 @@ def call_segment(segment: Segment, inputs: Mapping[str, torch.Tensor]) -> dict[s
 
 class EagerEngine:
     name = "eager"
+    has_int8 = False
     version = f"torch {torch.__version__}"
 
     def __init__(self, segments: Mapping[str, Segment], device: str) -> None:

@@ -18,9 +18,11 @@ from whitecap.exporter.eager import DTYPES, Trace, call_segment
 from whitecap.exporter.layers import ATTENTION, OPSET
 from whitecap.exporter.segments import Segment
 from whitecap.runtime.check.features import CLOSE, TOKENS
+from whitecap.runtime.denoiser import KEY_TOKENS
 
 # All different and above 1, so that a traced tensor's shape tells which of its axes vary.
 PROOF_EXTENTS = {"samples": 2, "branches": 3, "phrases": 5, "tokens": TOKENS[CLOSE], "height": 128, "width": 192}
+PROOF_EXTENTS |= {"key_height": 128, "key_width": 192}
 FP16_LIMIT = 65504 / 4  # other inputs than the traced ones need headroom
 
 
@@ -35,10 +37,10 @@ def describe(
         name=name,
         precision=precision,
         inputs={
-            key: on_device.get(key) or _spec(array, str(array.dtype), on_device=False)
+            key: on_device.get(key) or _spec(key, array, str(array.dtype), on_device=False)
             for key, array in trace.inputs.items()
         },
-        outputs={key: _spec(array, dtype, segment.on_device) for key, array in trace.outputs.items()},
+        outputs={key: _spec(key, array, dtype, segment.on_device) for key, array in trace.outputs.items()},
         proof_extents=PROOF_EXTENTS,
     )
 
@@ -77,7 +79,7 @@ def _save(model: Any, graph: Graph, folder: Path) -> None:
     onnx.checker.check_model(folder / graph.onnx_file)
 
 
-def _spec(array: NDArray[Any], dtype: Any, on_device: bool) -> TensorSpec:
+def _spec(name: str, array: NDArray[Any], dtype: Any, on_device: bool) -> TensorSpec:
     dims: list[int | str] = list(array.shape)
     dims[0] = next(
         (row for row in ("samples", "branches", "phrases", "tokens") if PROOF_EXTENTS[row] == dims[0]), dims[0]
@@ -85,6 +87,8 @@ def _spec(array: NDArray[Any], dtype: Any, on_device: bool) -> TensorSpec:
     height, width = PROOF_EXTENTS["height"], PROOF_EXTENTS["width"]
     if array.ndim == 4 and array.shape[2] * width == array.shape[3] * height:
         dims[2:] = f"height/{height // array.shape[2]}", f"width/{width // array.shape[3]}"
+    if name == KEY_TOKENS:  # a grid whose sides vary apart from the picture's
+        dims = [f"key_height/{height // array.shape[0]}", f"key_width/{width // array.shape[1]}"]
     return TensorSpec(dtype=dtype, dims=tuple(dims), on_device=on_device)
 
 

@@ -3,6 +3,8 @@
 A segment maps named tensors to named tensors. Rows are samples up to the first cross-attention,
 since nothing before it sees the prompt. From there on they are branches: `sample_of_branch` says
 which sample each one continues.
+
+In the largest self-attention, keys and values come only from the tokens that `key_tokens` lists.
 """
 
 from collections.abc import Mapping, Sequence
@@ -103,7 +105,7 @@ class Down(Segment):
             for resnet, *transformers in _layers(block):
                 hidden = resnet(hidden, time)
                 for transformer in transformers:
-                    hidden, rows = _transform(transformer, hidden, given["text"], rows), None
+                    hidden, rows = _transform(transformer, hidden, given, rows), None
                 skips.append(_branch(hidden, rows))
             for downsample in block.downsamplers or ():
                 hidden = downsample(hidden)
@@ -125,7 +127,7 @@ class Control(Segment):
     def forward(self, given: Tensors) -> dict[str, Tensor]:
         stem = self.stem(given)
         stem["skip_0"] = stem["skip_0"] + given["hint"]
-        prompt = {name: given[name] for name in ("text", "sample_of_branch")}
+        prompt = {name: given[name] for name in ("text", "sample_of_branch", "key_tokens")}
         features = {"skip_0": stem["skip_0"], **self.down(stem | prompt)}
         return {
             f"residual_of_{name}": project(feature) * given["control_scale"]
@@ -154,13 +156,18 @@ class Up(Segment):
         for skip, (resnet, *transformers), ending in zip(self.skips, layers, self.endings, strict=True):
             hidden = resnet(torch.cat([hidden, steered(skip)], dim=1), given["time"])
             for transformer in transformers:
-                hidden = _transform(transformer, hidden, given["text"], None)
+                hidden = _transform(transformer, hidden, given, None)
             hidden = ending(hidden)
         return {self.gives: hidden}
 
 
 def cut_denoiser(unet: Any, controlnet: Any | None) -> dict[str, Segment]:
     """In the order of one call. The deep cuts keep each segment's weights under 1 GB in fp16."""
+    level = largest_attention_level(unet)
+    for network in filter(None, (unet, controlnet)):
+        for index, block in [*enumerate(network.down_blocks), *enumerate(getattr(network, "up_blocks", [])[::-1])]:
+            for transformer in getattr(block, "attentions", ()):
+                transformer.pools_keys = index == level
     skip_numbers = count(sum(len(block.resnets) for block in unet.up_blocks) - 1, -1)
     blocks = []
     for block in unet.up_blocks:
@@ -187,6 +194,11 @@ def cut_denoiser(unet: Any, controlnet: Any | None) -> dict[str, Segment]:
     return segments
 
 
+def largest_attention_level(unet: Any) -> int:
+    """Level 0 has the latent's size, and each further one half the one before."""
+    return next(level for level, block in enumerate(unet.down_blocks) if hasattr(block, "attentions"))
+
+
 def _layers(block: Any) -> list[Layer]:
     kinds = [block.resnets, *([block.attentions] if hasattr(block, "attentions") else [])]
     return [nn.ModuleList(layer) for layer in zip(*kinds, strict=True)]
@@ -196,13 +208,15 @@ def _branch(tensor: Tensor, rows: Tensor | None) -> Tensor:
     return tensor if rows is None else tensor.index_select(0, rows)
 
 
-def _transform(transformer: Any, hidden: Tensor, text: Tensor, rows: Tensor | None) -> Tensor:
+def _transform(transformer: Any, hidden: Tensor, given: Tensors, rows: Tensor | None) -> Tensor:
     """`Transformer2DModel.forward`, with samples becoming branches where the prompt first enters."""
     tokens, channels = transformer._operate_on_continuous_inputs(hidden)
     for block in transformer.transformer_blocks:
-        tokens = tokens + block.attn1(block.norm1(tokens))
+        normed = block.norm1(tokens)
+        keys = normed.index_select(1, given["key_tokens"].flatten()) if transformer.pools_keys else normed
+        tokens = tokens + block.attn1(normed, keys)
         tokens, hidden, rows = _branch(tokens, rows), _branch(hidden, rows), None
-        tokens = tokens + block.attn2(block.norm2(tokens), text)
+        tokens = tokens + block.attn2(block.norm2(tokens), given["text"])
         tokens = tokens + block.ff(block.norm3(tokens))
     batch, _, height, width = hidden.shape
     output: Tensor = transformer._get_output_for_continuous_inputs(tokens, hidden, batch, height, width, channels)

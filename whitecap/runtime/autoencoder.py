@@ -25,8 +25,8 @@ def to_signed(photo: Photo) -> Floats:
 
 
 def to_photo(pixels: Floats) -> Photo:
-    levels = (finite(pixels, "image").transpose(1, 2, 0) + 1) * 127.5
-    return np.ascontiguousarray(levels.round().clip(0, 255), np.uint8)
+    planes = [((plane + 1) * 127.5).round().clip(0, 255).astype(np.uint8) for plane in finite(pixels, "image")]
+    return np.stack(planes, axis=-1)
 
 
 def encode(run: Runner, pixels: Floats) -> Floats:

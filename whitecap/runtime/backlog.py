@@ -1,6 +1,7 @@
 """The samples that a run still has to make, in order."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from whitecap.arrays import Size
 from whitecap.datasets.masks import UnknownLabelError
@@ -17,6 +18,7 @@ class Backlog:
             raise WhitecapError("Each source needs a name of its own.")
         self._sources, self._workshop, self._count = sources, workshop, workshop.settings.count
         self._windows: dict[int, list[Survey]] = {}
+        self._survey_seconds = 0.0  # for the last window
         self._finished: set[tuple[str, int]] = set()
         self._digests: dict[str, str] = {}  # of the sources of finished samples
         self.total = self.left = len(sources) * self._count
@@ -41,13 +43,17 @@ class Backlog:
         if window and window[0].fault and all(one.fault for one in window):
             raise window[0].fault
 
-    def batches(self, size: int) -> Iterator[tuple[list[Survey], int]]:
+    def batches(
+        self, size: int, has_time_for: Callable[[float], bool] = lambda seconds: True
+    ) -> Iterator[tuple[list[Survey], int]]:
         """With their variant. Every source gets one variant before any gets two.
 
         A batch that is partly finished comes whole, since its other rows could change a sample's rounding.
         """
         for variant in range(self._count):
             for start in range(0, len(self._sources), WINDOW):
+                if start not in self._windows and not has_time_for(self._survey_seconds):
+                    return
                 for batch in self._grouped(self._window(start), size):
                     if not all(self.is_finished(one.source.name, variant) for one in batch):
                         yield batch, variant
@@ -63,7 +69,9 @@ class Backlog:
 
     def _window(self, start: int) -> list[Survey]:
         if start not in self._windows:
+            began = time.monotonic()
             surveys = survey(self._sources[start : start + WINDOW], self._workshop.source_classes)
+            self._survey_seconds = time.monotonic() - began
             for one in surveys:
                 if not one.fault and self._digests.get(one.source.name, one.digest) != one.digest:
                     raise WhitecapError(

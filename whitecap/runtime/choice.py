@@ -35,9 +35,10 @@ class Novelty:
 
     def fault(self, seen: Mask, changed: Region) -> str | None:
         new = np.zeros_like(changed)
-        for word in np.intersect1d(np.flatnonzero(np.bincount(seen[changed])), self._vocabulary.obstacle_indices):
-            new |= changed & (seen == word) & ~self._accounted_for(word)
-        if not new.any():
+        for word in self._vocabulary.obstacle_indices:
+            if (shown := changed & (seen == word)).any():
+                new |= shown & ~self._accounted_for(word)
+        if np.count_nonzero(new) < max(self._least_pixels, 1):
             return None
         parts, _ = ndimage.label(new, EIGHT_NEIGHBOURS)
         areas = np.bincount(parts[new])
@@ -60,10 +61,14 @@ class Judge:
     def __call__(self, seen: Mask, region: Region, changed: Region) -> Verdict:
         """`region` should be the surface. No new obstacle may stand in `changed`."""
         confirmed = region & (seen == self._surface_index)
-        coverage = float(confirmed.sum() / region.sum())
+        coverage = _share(confirmed, region)
         compared = (seen != UNSEEN) & (self._expected != UNSEEN)
         fault = self._novelty.fault(seen, changed)
         if fault is None and coverage < self._settings.min_coverage:
             fault = f"low coverage: {self._surface} on {coverage:.0%} of the region"
-        overlap = float((seen == self._expected)[compared].mean())
+        overlap = _share(seen == self._expected, compared)
         return Verdict(fault, region & ~confirmed, {"coverage": round(coverage, 4), "overlap": round(overlap, 4)})
+
+
+def _share(part: Region, whole: Region) -> float:
+    return float(np.count_nonzero(part & whole) / max(np.count_nonzero(whole), 1))

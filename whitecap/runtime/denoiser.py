@@ -1,16 +1,32 @@
 """One denoiser call: the segments in order, with each one's results left on the device for the next."""
 
+import math
 from collections.abc import Iterable, Mapping
 
 import numpy as np
+from numpy.typing import NDArray
 
-from whitecap.arrays import Floats
+from whitecap.arrays import CELL, Floats
 from whitecap.engines.base import Tensor
+from whitecap.engines.graph import Graph, Shape, TensorSpec
 from whitecap.engines.networks import Networks, Runner
+from whitecap.runtime.plans import Plan
 from whitecap.runtime.schedulers import Step
 
 # The UNet's outermost way from latent to prediction. What feeds it from deeper down changes slowly.
 SHALLOW = ("unet_stem", "unet_last")
+KEY_TOKENS = "key_tokens"  # an input that bundles of format 1 lack
+POOLING = 2  # along each side
+
+
+def key_tokens(grid: Shape, pooled: bool) -> NDArray[np.int32]:
+    """One token of each square, rather than their mean, which would blur what the queries find."""
+    stride = POOLING if pooled else 1
+    return np.arange(math.prod(grid), dtype=np.int32).reshape(grid)[::stride, ::stride]
+
+
+def key_spec(graphs: Iterable[Graph]) -> TensorSpec | None:
+    return next((graph.inputs[KEY_TOKENS] for graph in graphs if KEY_TOKENS in graph.inputs), None)
 
 
 def run_segments(run: Runner, segments: Iterable[str], given: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -23,15 +39,16 @@ def run_segments(run: Runner, segments: Iterable[str], given: Mapping[str, Tenso
 class Denoiser:
     """For one batch of latents, step after step. `fixed` holds what stays the same throughout.
 
-    All segments run at every `refresh`-th call, and in between only the shallow ones. If other
+    All segments run at every `plan.refresh`-th call, and in between only the shallow ones. If other
     denoisers take turns with this one, it must be `interleaved`: they overwrite the device's buffers.
     """
 
     def __init__(
-        self, networks: Networks, segments: Iterable[str], refresh: int, interleaved: bool = False, **fixed: Tensor
+        self, networks: Networks, segments: Iterable[str], plan: Plan, interleaved: bool = False, **fixed: Tensor
     ) -> None:
         self._networks, self._segments, self._fixed = networks, tuple(segments), fixed
-        self._refresh, self._interleaved = refresh, interleaved
+        self._refresh, self._pooled, self._interleaved = plan.refresh, plan.pooled, interleaved
+        self._keys = key_spec(networks.graphs.values())
         self._deep: dict[str, Tensor] = {}
         self._rows = self._age = 0  # of the deep features: branches, and calls served
 
@@ -45,6 +62,9 @@ class Denoiser:
             "timestep": np.array([step.timestep]),
             "control_scale": np.array([control_scale]),
         }
+        if self._keys:
+            grid = self._keys.shape({"key_height": CELL * latent.shape[2], "key_width": CELL * latent.shape[3]})
+            given[KEY_TOKENS] = key_tokens(grid, self._pooled)
         if branches == self._rows and self._age < self._refresh:
             tensors = run_segments(self._networks, SHALLOW, self._deep | given)
         else:

@@ -1,11 +1,11 @@
 """The filter's eyes: any segmenter that scores the words of a vocabulary on one tile."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
-from scipy.special import expit
+from scipy.special import logit
 
 from whitecap.arrays import Floats, Mask, Photo, Region, Size, resize_mask
 from whitecap.bundle import Bundle
@@ -56,8 +56,8 @@ class Segmenter(Protocol):
     tile: Size
     graphs: tuple[str, ...]
 
-    def scores(self, tile: Photo) -> Floats:
-        """(words, h, w), each from 0 to 1. The map spans the tile, at any resolution."""
+    def log_odds(self, tile: Photo) -> list[Floats]:
+        """A map for each word. It spans the tile, at any resolution."""
 
 
 class ClipSeg:
@@ -68,13 +68,13 @@ class ClipSeg:
         self._meanings = np.concatenate([networks("filter_text", token_ids=ids)["meaning"] for ids in token_ids])
         networks.release("filter_text")
 
-    def scores(self, tile: Photo) -> Floats:
+    def log_odds(self, tile: Photo) -> list[Floats]:
         features = self._networks("filter_image", image=_as_input(tile))
         logits = [
             self._networks("filter_decoder", meanings=self._meanings[at : at + PHRASES_AT_ONCE], **features)["logits"]
             for at in range(0, len(self._meanings), PHRASES_AT_ONCE)
         ]
-        return finite(expit(np.concatenate(logits)), "filter's output")
+        return [one for batch in logits for one in finite(batch, "filter's output")]
 
 
 class OwnSegmenter:
@@ -83,8 +83,9 @@ class OwnSegmenter:
     def __init__(self, networks: Networks, tile: Size) -> None:
         self.tile, self._networks = tile, networks
 
-    def scores(self, tile: Photo) -> Floats:
-        return finite(self._networks("filter", image=_as_input(tile))["scores"][0], "filter's output")
+    def log_odds(self, tile: Photo) -> list[Floats]:
+        scores = finite(self._networks("filter", image=_as_input(tile))["scores"][0], "filter's output")
+        return list(logit(scores.clip(1e-30, 1 - 1e-7)))
 
 
 class Filter:
@@ -110,19 +111,25 @@ class Filter:
         scaled, weight = canvas.photo(photo), feather(size.height, size.width)
         seen, best = np.full(scaled.shape[:2], UNSEEN, np.uint8), np.zeros(scaled.shape[:2], np.float32)
         for tile in canvas.tiles(canvas.cells(region)):
-            scores = self.segmenter.scores(scaled[tile])
-            words = resize_mask(best_words(scores, self.vocabulary.obstacle_indices), size)
-            seen[tile] = np.where(weight > best[tile], words, seen[tile])
+            words = best_words(self.segmenter.log_odds(scaled[tile]), self.vocabulary.obstacle_indices)
+            np.copyto(seen[tile], resize_mask(words, size), where=weight > best[tile])
             best[tile] = np.maximum(best[tile], weight)
         return resize_mask(canvas.cropped(seen), canvas.original)
 
 
-def best_words(scores: Floats, obstacles: list[int]) -> Mask:
-    """The top word, or an obstacle that is more likely there than not: scores need not add up to 1."""
-    lifted = scores.copy()
-    lifted[obstacles] += scores[obstacles] > 0.5
-    words: Mask = lifted.argmax(0).astype(np.uint8)
-    return words
+def best_words(log_odds: Sequence[Floats], obstacles: list[int]) -> Mask:
+    """The top word, or an obstacle that is more likely there than not: the words' chances need not add up to 1."""
+    surest, obstacle = _leader(log_odds, obstacles)
+    return np.where(surest > 0, obstacle, _leader(log_odds, range(len(log_odds)))[1])
+
+
+def _leader(maps: Sequence[Floats], rising_indices: Iterable[int]) -> tuple[Floats, Mask]:
+    """`max` and `argmax`, one map at a time. That stays in the CPU's cache, and is several times as fast."""
+    top, leader = np.full_like(maps[0], -np.inf), np.zeros(maps[0].shape, np.uint8)
+    for index in rising_indices:
+        np.maximum(leader, (maps[index] > top) * np.uint8(index), out=leader)
+        np.maximum(top, maps[index], out=top)
+    return top, leader
 
 
 def _as_input(tile: Photo) -> Floats:

@@ -33,7 +33,7 @@ class Forecast:
 
 def forecast(workshop: Workshop, backlog: Backlog, plan: Plan, batch_size: int, progress: Progress) -> Forecast:
     settings = workshop.settings
-    pending = pending_builds(workshop.bundle, workshop.networks, workshop.sizes, batch_size)
+    pending = pending_builds(workshop.bundle, workshop.networks, workshop.sizes, batch_size, plan.int8)
     if pending or not backlog.left:
         return Forecast(plan.name, batch_size, backlog.left, pending)
     fitting: list[float] = []  # the head is cached now, so the run itself will not fit it
@@ -42,7 +42,7 @@ def forecast(workshop: Workshop, backlog: Backlog, plan: Plan, batch_size: int, 
         fitting.extend([time.monotonic()] * (stage in (READING, CALIBRATING)))
         progress(stage, done, total)
 
-    workshop.start([plan], batch_size, watch)
+    workshop.start(plan, batch_size, watch)
     start_up = time.monotonic() - settings.began - (fitting[-1] - fitting[0] if fitting else 0)
     timed: list[Sample] = []
     for surveys, variant in backlog.batches(batch_size):

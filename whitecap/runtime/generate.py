@@ -113,7 +113,7 @@ class Generator:
     def _denoise(self, briefs: Sequence[Brief], course: Course, pace: Pace) -> list[aas.State]:
         conditions = np.stack([brief.condition.transpose(2, 0, 1) for brief in briefs]) / np.float32(255)
         hint = self._networks("condition_encoder", condition=conditions)
-        denoiser = Denoiser(self._networks, self._manifest.denoiser, course.plan.refresh, **hint)
+        denoiser = Denoiser(self._networks, self._manifest.denoiser, course.plan, **hint)
         seeds, shape = [brief.task.seed for brief in briefs], (4, *(side // CELL for side in conditions.shape[2:]))
         z = np.stack([normal(seed, 0, Draw.LATENT, shape) for seed in seeds])
         y_p, y_u = np.concatenate([self._embed(brief.prompt) for brief in briefs]), self._negative.repeat(len(z), 0)

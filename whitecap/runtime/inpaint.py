@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from scipy import ndimage
 
-from whitecap.arrays import CELL, Floats, Photo, Region, Size, resize_photo
+from whitecap.arrays import CELL, Floats, Photo, Region, Size, enlarged, resize_photo
 from whitecap.bundle import Manifest
 from whitecap.engines.networks import Networks
 from whitecap.runtime.autoencoder import decode, encode, to_photo, to_signed
@@ -48,7 +48,7 @@ class Inpainting:
         """
         solver, clean, text = course.solver(), z, text[:, None].repeat(len(z), axis=1)
         denoisers = [
-            Denoiser(self._networks, self._manifest.denoiser, course.plan.refresh, interleaved=len(self._tiles) > 1)
+            Denoiser(self._networks, self._manifest.denoiser, course.plan, interleaved=len(self._tiles) > 1)
             for _ in self._tiles
         ]
         for done, step in enumerate(steps):
@@ -81,8 +81,8 @@ class Inpainting:
         if not known.any():
             return np.zeros_like(pixels)
         height, width = known.shape
-        error = (self._pixels - pixels).reshape(3, height, CELL, width, CELL).mean(axis=(2, 4))
+        error = (self._pixels - pixels).reshape(3, height, CELL, -1).mean(2).reshape(3, height, width, CELL).mean(3)
         weight, overall, prior = known.astype(np.float32), error[:, known].mean(1)[:, None, None], 1e-3
         near = ndimage.gaussian_filter(error * weight, (0, SHIFT_REACH, SHIFT_REACH))
         shift = (near + prior * overall) / (ndimage.gaussian_filter(weight, SHIFT_REACH) + prior)
-        return ndimage.uniform_filter(shift.repeat(CELL, 1).repeat(CELL, 2), (1, CELL, CELL))
+        return enlarged(shift, Size(CELL * width, CELL * height))

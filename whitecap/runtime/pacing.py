@@ -80,6 +80,10 @@ class Pacer:
         if out_of_time:
             raise OutOfTimeError
 
+    def has_time_for(self, seconds: float) -> bool:
+        """For work between batches, which has no ticks."""
+        return self._clock() + SLOWDOWN * seconds <= self._deadline
+
     def may_retry(self) -> bool:
         """Whether another attempt, as long as the last, ends in time."""
         now = self._clock()

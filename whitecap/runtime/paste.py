@@ -1,6 +1,7 @@
 """Puts repainted pixels into a photo. No pixel outside the region changes."""
 
 import numpy as np
+from PIL import Image
 from scipy import ndimage
 
 from whitecap.arrays import Photo, Region
@@ -14,10 +15,7 @@ class Stencil:
         self.region = region
         self.core: Region = depth > width
         self.band: Region = region & ~self.core
-        self._opacity = (depth[self.band] / (width + 1))[:, None]
+        self._opacity = Image.fromarray((np.minimum(depth / (width + 1), 1) * 255).round().astype(np.uint8))
 
     def paste(self, photo: Photo, painted: Photo) -> Photo:
-        result = np.where(self.core[..., None], painted, photo)
-        mixed = self._opacity * painted[self.band] + (1 - self._opacity) * photo[self.band]
-        result[self.band] = mixed.round()
-        return result
+        return np.array(Image.composite(Image.fromarray(painted), Image.fromarray(photo), self._opacity))

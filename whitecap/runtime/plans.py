@@ -1,5 +1,6 @@
 """A plan: which shortcuts the sampler takes. The defaults take none that changes the image."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -11,6 +12,9 @@ from whitecap.errors import WhitecapError, did_you_mean
 from whitecap.recipes.schema import Sampler, Section, Share
 from whitecap.runtime.schedulers import NoiseSchedule, Solver, Step, schedule
 
+# Shortcuts that go with any plan, as in `steps-10+small+int8`, and the key that each sets.
+ADD_ONS = {"small": "small_decoder", "pooled": "pooled", "int8": "int8"}
+
 
 class Plan(Section):
     name: str
@@ -21,7 +25,14 @@ class Plan(Section):
     refresh: int = Field(1, ge=1)  # ControlNet and the deep segments run at every n-th step
     guidance: Share = 1.0  # of the steps, from the first
     small_decoder: bool = False
+    pooled: bool = False  # keys and values, in the largest self-attention
+    int8: bool = False  # the denoiser
     preview: float = Field(1.0, gt=0, le=1)  # of the steps, after which repainting's candidates are judged
+
+    def plus(self, *add_ons: str) -> "Plan":
+        """Its name lists them in one order, however they were given."""
+        new = [name for name, key in ADD_ONS.items() if name in add_ons and not getattr(self, key)]
+        return self.model_copy(update={"name": "+".join([self.name, *new])} | {ADD_ONS[name]: True for name in new})
 
     def course(self, sampler: Sampler, noise: NoiseSchedule) -> "Course":
         solver, count = self.solver or sampler.solver, min(self.steps or sampler.steps, sampler.steps)
@@ -56,6 +67,15 @@ EXACT = PLANS["exact"]
 
 
 def plan_named(plan: str | Plan) -> Plan:
-    if isinstance(plan, str) and plan not in PLANS:
-        raise WhitecapError(f"There is no plan '{plan}'. Choose from: {', '.join(PLANS)}.{did_you_mean(plan, PLANS)}")
-    return PLANS[plan] if isinstance(plan, str) else plan
+    if not isinstance(plan, str):
+        return plan
+    name, *add_ons = (part.strip() for part in plan.split("+"))
+    _require_known("plan", name, PLANS)
+    for add_on in add_ons:
+        _require_known("add-on", add_on, ADD_ONS)
+    return PLANS[name].plus(*add_ons)
+
+
+def _require_known(kind: str, name: str, known: Collection[str]) -> None:
+    if name not in known:
+        raise WhitecapError(f"There is no {kind} '{name}'. Choose from: {', '.join(known)}.{did_you_mean(name, known)}")

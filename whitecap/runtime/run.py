@@ -16,12 +16,11 @@ from whitecap.datasets.mirror import Mirror
 from whitecap.datasets.output import OutputFolder
 from whitecap.datasets.sample import Sample
 from whitecap.engines.base import OutOfDeviceMemoryError
-from whitecap.errors import WhitecapError
 from whitecap.progress import Progress
 from whitecap.report.recorder import Store, recording
 from whitecap.report.summary import Summary
 from whitecap.runtime.backlog import Backlog
-from whitecap.runtime.check.checker import NO_JUDGE
+from whitecap.runtime.check.checker import require_a_judge
 from whitecap.runtime.clock import MAKING, StageClock
 from whitecap.runtime.forecast import Forecast, forecast
 from whitecap.runtime.method import Pace
@@ -55,8 +54,8 @@ class Run(Iterator[Sample]):
         self.backlog = Backlog(settings.share_of(dataset.sources), workshop)
         self.backlog.strike(self._output.finished() if self._output else ())
         self.backlog.check_first_window()
-        if settings.filter and set(self.judges.values()) <= {"none"}:
-            raise WhitecapError(f"{NO_JUDGE} To accept unchecked samples, pass --no-filter.")
+        if settings.filter:
+            require_a_judge(self.judges, "To accept unchecked samples, pass --no-filter.")
         self.networks = workshop.networks
         self._choose_plan(Tuning.stored_for(workshop))
         self._samples = self._make_all()
@@ -75,8 +74,7 @@ class Run(Iterator[Sample]):
     def _choose_plan(self, tuning: Tuning) -> None:
         settings = self.settings
         self.plan = plan_named(settings.plan or tuning.plan)
-        if not self._workshop.can_follow(self.plan):
-            raise WhitecapError(f"The plan '{self.plan.name}' needs a small decoder. Export with --decoder.")
+        self._workshop.require(self.plan)
         measured, latency = tuning if self.plan == tuning.plan else Tuning(), seconds_in(settings.latency)
         batch_size = settings.batch_size or measured.best_batch_size(latency)
         self._pacer = Pacer(seconds_in(settings.budget), latency, settings.began, batch_size, time.monotonic)
@@ -97,7 +95,8 @@ class Run(Iterator[Sample]):
             self.backlog.strike(self._output.finished() if self._output else ())  # now that the folder is ours
             if self.backlog.left:
                 self._start()
-            for orders in one_ahead(self._read, self.backlog.batches(self._pacer.batch_size)):
+            batches = self.backlog.batches(self._pacer.batch_size, self._pacer.has_time_for)
+            for orders in one_ahead(self._read, batches):
                 for order, sample in self._made(orders):
                     if not self.backlog.is_finished(sample.source, sample.variant):
                         with self._clock.timing("waiting for the disk"):
@@ -110,7 +109,7 @@ class Run(Iterator[Sample]):
     def _start(self) -> None:
         with self._clock.timing("start-up"):
             try:
-                self._workshop.start([self.plan], self._pacer.batch_size, self._pacer.watching(self._progress))
+                self._workshop.start(self.plan, self._pacer.batch_size, self._pacer.watching(self._progress))
             finally:
                 self.networks.seconds.clear()
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -63,6 +64,7 @@ def in_cells(tile: Tile) -> Tile:
     return rows, columns
 
 
+@lru_cache
 def feather(height: int, width: int) -> Floats:
     """A tile's weight: greatest at its centre, where it has most context, and nearly nil at its edge."""
     rows, columns = (np.minimum(np.arange(side), np.arange(side)[::-1]) + 0.5 for side in (height, width))
@@ -71,6 +73,8 @@ def feather(height: int, width: int) -> Floats:
 
 def blend(pieces: Sequence[Floats], tiles: Sequence[Tile], background: Floats) -> Floats:
     """The weighted mean of `pieces` (..., h, w) where tiles lie, and `background` elsewhere."""
+    if pieces[0].shape == background.shape:
+        return pieces[0]
     weight = feather(*pieces[0].shape[-2:])
     total, weights = np.zeros_like(background), np.zeros(background.shape[-2:], np.float32)
     for piece, tile in zip(pieces, tiles, strict=True):

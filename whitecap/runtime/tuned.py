@@ -27,6 +27,7 @@ class Tuning(BaseModel):
     results: list[PlanResult] = []
     plan: Plan = EXACT  # the fastest that was confirmed
     batch_seconds: dict[int, float] = {}  # for one batch of each size, on that plan
+    notices: list[str] = []  # add-ons that could not be tried, and why
 
     @classmethod
     def stored_for(cls, workshop: Workshop) -> "Tuning":

@@ -1,7 +1,7 @@
 """A bundle, a dataset and settings, set up to make batches of samples. `run` and `tune` both use one."""
 
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -17,6 +17,7 @@ from whitecap.progress import Progress
 from whitecap.recipes.schema import GenerateRecipe
 from whitecap.runtime.autoencoder import SMALL_DECODER, decoder_for
 from whitecap.runtime.building import build_missing, open_networks
+from whitecap.runtime.denoiser import key_spec
 from whitecap.runtime.generate import Generator
 from whitecap.runtime.method import Method, Pace, Task
 from whitecap.runtime.noise import sample_seed
@@ -41,6 +42,7 @@ class Workshop:
         self.recipe = recipe = settings.recipe_for(bundle)
         self.sizes = settings.sizes_for(bundle, recipe)
         self.source_classes = dataset.ready_classes()
+        self._needed: list[str] = []  # the graphs, once the method has started
         self.method: Method[Any] = (
             Generator(bundle, recipe, dataset, self.sizes, settings)
             if isinstance(recipe, GenerateRecipe)
@@ -51,13 +53,28 @@ class Workshop:
     def networks(self) -> Networks:
         return open_networks(self.bundle, self.settings.engine)
 
-    def can_follow(self, plan: Plan) -> bool:
-        return not plan.small_decoder or SMALL_DECODER in self.networks.graphs
+    def obstacle_to(self, plan: Plan) -> str | None:
+        """Why this bundle and engine cannot follow the plan, if they cannot."""
+        graphs, engine = self.networks.graphs, self.networks.engine
+        if plan.small_decoder and SMALL_DECODER not in graphs:
+            return "needs a small decoder. Export with --decoder."
+        if plan.pooled and not key_spec(graphs.values()):
+            return "needs graphs that can pool their keys. Export the bundle again."
+        if plan.int8 and not engine.has_int8:
+            return f"needs INT8, which the {engine.name} engine lacks. Use tensorrt."
+        return None
 
-    def start(self, plans: Iterable[Plan], batch_size: int, progress: Progress) -> None:
-        build_missing(self.bundle, self.networks, self.sizes, batch_size, progress)
-        decoders = {decoder_for(plan.small_decoder) for plan in plans}
-        self.networks.load([*self.method.start(self.networks, progress), *sorted(decoders)], progress)
+    def require(self, plan: Plan) -> None:
+        if obstacle := self.obstacle_to(plan):
+            raise WhitecapError(f"The plan '{plan.name}' {obstacle}")
+
+    def start(self, plan: Plan, batch_size: int, progress: Progress) -> None:
+        """Builds and loads what `plan` needs. It can be called again, for another plan."""
+        networks = self.networks
+        build_missing(self.bundle, networks, self.sizes, batch_size, progress, int8=plan.int8)
+        networks.use_int8_for(self.bundle.manifest.denoiser if plan.int8 else ())
+        self._needed = self._needed or self.method.start(networks, progress)
+        networks.load([*self._needed, decoder_for(plan.small_decoder)], progress)
 
     def order(self, survey: Survey, variant: int, seed: int) -> Order:
         """Safe on another thread. A source that cannot be read fails its sample and no other."""

@@ -1,16 +1,18 @@
 """Gives each class to a judge, and turns the judges' findings into a verdict on one picture."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from PIL import Image
+from scipy.special import expit
 
 from whitecap.arrays import Mask, Photo, Region, Size, resize_mask
 from whitecap.bundle import Bundle
 from whitecap.datasets.classes import ClassTable, LabelClass
 from whitecap.datasets.dataset import Dataset
 from whitecap.engines.networks import Networks, Runner
+from whitecap.errors import WhitecapError
 from whitecap.progress import Progress
 from whitecap.recipes.schema import Check
 from whitecap.runtime.check.features import CHECKER, WHOLE, Window, view
@@ -21,10 +23,14 @@ from whitecap.runtime.filters import Filter
 from whitecap.runtime.layout import DRAWN_ROLES
 
 HEADS = "heads"  # the bundle's folder of fitted heads
-NO_JUDGE = (
-    "Nothing can check these labels. That takes a bundle with a filter, or one with a checker "
-    f"and at least {FEWEST_PAIRS} real photos that show the classes."
-)
+
+
+def require_a_judge(judges: Mapping[str, str], way_out: str = "") -> None:
+    if set(judges.values()) <= {"none"}:
+        raise WhitecapError(
+            "Nothing can check these labels. That takes a bundle with a filter, or one with a checker "
+            f"and at least {FEWEST_PAIRS} real photos that show the classes. {way_out}".strip()
+        )
 
 
 @dataclass(frozen=True)
@@ -59,7 +65,7 @@ class WordJudge:
     def look_at(self, run: Runner, picture: Image.Image) -> Look:
         def look(window: Window | None) -> Reading:
             segmenter = self.filter.segmenter
-            scores = segmenter.scores(np.asarray(view(picture, window, segmenter.tile)))
+            scores = expit(segmenter.log_odds(np.asarray(view(picture, window, segmenter.tile))))
             by_class = np.stack([scores[words].max(0) for words in self._words]) + 1e-6
             obstacle = scores[self.filter.vocabulary.obstacle_indices].max(0, initial=0)
             other = np.delete(scores, self.filter.vocabulary.obstacle_indices, axis=0).max(0, initial=0)

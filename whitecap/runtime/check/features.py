@@ -63,8 +63,3 @@ def patch_features(run: Runner, picture: Image.Image, window: Window | None = No
 
 def on_grid(mask: Mask) -> Mask:
     return resize_mask(mask, WHOLE)
-
-
-def enlarged(maps: Floats, size: Size) -> Floats:
-    """(classes, h, w), bilinearly."""
-    return np.array([Image.fromarray(one).resize(size, Image.Resampling.BILINEAR) for one in maps.astype(np.float32)])

@@ -7,11 +7,11 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFilter
 from scipy import ndimage
 
-from whitecap.arrays import Floats, Mask, Photo, Region, Size, resize_photo
+from whitecap.arrays import Floats, Mask, Photo, Region, Size, enlarged, resize_photo
 from whitecap.datasets.classes import ClassTable
 from whitecap.datasets.sources import Source, read_mask, read_photo
 from whitecap.engines.networks import Runner
-from whitecap.runtime.check.features import WHOLE, Window, enlarged, patch_features
+from whitecap.runtime.check.features import WHOLE, Window, patch_features
 from whitecap.runtime.check.head import Patches
 from whitecap.runtime.check.reference import spread
 from whitecap.runtime.check.review import CLOSE_SIDE, Label, suspects, window_on

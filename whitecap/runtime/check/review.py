@@ -8,9 +8,9 @@ import numpy as np
 from scipy import ndimage
 from scipy.special import expit, logit
 
-from whitecap.arrays import Floats, Mask, Region, Size
+from whitecap.arrays import Floats, Mask, Region, Size, enlarged
 from whitecap.datasets.classes import ClassTable
-from whitecap.runtime.check.features import WHOLE, Window, enlarged, on_grid
+from whitecap.runtime.check.features import WHOLE, Window, on_grid
 from whitecap.runtime.filters import UNSEEN
 from whitecap.runtime.layout import DRAWN_ROLES, EIGHT_NEIGHBOURS, Box, grown
 
