@@ -14,13 +14,16 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.common import print_table
 from tests.checkpoints import PUBLISHED
+from whitecap.engines.graph import TensorSpec
 from whitecap.exporter.layers import use_fast_layers
 from whitecap.exporter.segments import VaeDecoder, cut_denoiser
 from whitecap.recipes import load_recipe
 from whitecap.runtime import aas
-from whitecap.runtime.denoiser import Denoiser
+from whitecap.runtime.denoiser import KEY_TOKENS, Denoiser
 from whitecap.runtime.plans import PLANS
 from whitecap.runtime.schedulers import NoiseSchedule
+
+KEY_GRID = TensorSpec(dtype="int32", dims=("key_height/8", "key_width/8"))
 
 
 def published(kind: Any, folder: str) -> Any:
@@ -35,7 +38,7 @@ class Counting:
 
     def __init__(self, segments: dict[str, Any]) -> None:
         self.segments, self.flops, self.rows = segments, 0, Counter()
-        self.graphs = {name: SimpleNamespace(inputs={}, outputs={}) for name in segments}
+        self.graphs = {name: SimpleNamespace(inputs={KEY_TOKENS: KEY_GRID}, outputs={}) for name in segments}
         self._latest: dict[str, torch.Tensor] = {"hint": torch.empty(1, 320, 64, 64)}
 
     def __call__(self, name: str, /, **given: Any) -> dict[str, Any]:
@@ -56,13 +59,13 @@ def main() -> None:
         denoiser = cut_denoiser(unet, published(ControlNetModel, "controlnet-plus-plus-seg"))
         decoders = {False: published(AutoencoderKL, f"{base}/vae"), True: published(AutoencoderTiny, "taesd")}
         z, y = np.zeros((1, 4, 64, 64), np.float32), np.zeros((1, 77, 768), np.float32)
-        for name, plan in PLANS.items():
+        for plan in (*PLANS.values(), PLANS["small-10"].plus("pooled")):
             run = Counting(denoiser | {"decoder": VaeDecoder(decoders[plan.small_decoder])})
             course = plan.course(recipe.sampler, noise)
-            list(aas.sample(Denoiser(run, denoiser, plan.refresh), z, y, y, [0], course, recipe.annealing))
+            list(aas.sample(Denoiser(run, denoiser, plan), z, y, y, [0], course, recipe.annealing))
             run("decoder", latent=z)
             full = run.rows["unet_down"]
-            rows.append([name, len(course.steps), full, run.rows["unet_last"] - full, f"{run.flops / 1e12:.1f}"])
+            rows.append([plan.name, len(course.steps), full, run.rows["unet_last"] - full, f"{run.flops / 1e12:.1f}"])
     print_table(["plan", "steps", "full branch calls", "shallow ones", "TFLOP"], rows)
 
 

@@ -18,11 +18,12 @@ import whitecap
 from benchmarks.common import bundle, held_out_mastr, print_table
 from benchmarks.starter_marine import ridge_reader, with_interval
 from tests import references
+from whitecap.evaluation.statistics import Estimate
 from whitecap.recipes import STARTERS
 from whitecap.runtime.check.reference import spread
 
 CACHE_INTERVAL = 3
-MASKS = 32
+MASKS, STEPS = 32, (1, 2, 3, 4, 7, 10, 14)
 
 
 def assemble(pipe: Any, decoder: Path) -> Any:
@@ -113,20 +114,27 @@ def on_openvino(pipe: Any, sample: whitecap.Sample) -> tuple[Callable[[int], np.
 def main() -> None:
     folder, (trained, held_out) = bundle("starter-marine", "marine", starter=True), held_out_mastr()
     alone = [whitecap.Source(source.name, source.mask) for source in spread(held_out.sources, MASKS)]
-    samples = list(whitecap.run(folder, whitecap.Dataset(alone, held_out.classes), steps=1, filter=False))
-    read, pipe = (
-        ridge_reader(folder, trained),
-        references.controlnet_pipeline(STARTERS / "marine", STARTERS / "marine-controlnet"),
-    )
+    samples = list(whitecap.run(folder, whitecap.Dataset(alone, held_out.classes), count=2, steps=1, filter=False))
+    read = ridge_reader(folder, trained)
+    pipe = references.controlnet_pipeline(STARTERS / "marine", STARTERS / "marine-controlnet")
 
-    def counts(steps: int) -> np.ndarray:
-        return np.array([read(picture(pipe, sample, steps, guidance=1.5), sample.mask)[0] for sample in samples])
+    def measure(steps: int) -> tuple[np.ndarray, np.ndarray]:
+        """For each mask, its two variants' confusion matrix and the distance between them."""
+        readings = (read(picture(pipe, sample, steps, guidance=1.5), sample.mask) for sample in samples)
+        counts, units = (np.reshape(part, (2, MASKS, *part[0].shape)) for part in zip(*readings, strict=True))
+        return counts.sum(0), 1 - (units[0] * units[1]).sum(-1).mean((1, 2))
 
-    plain = counts(20)
-    deep_cache(assemble(pipe, STARTERS / "small-decoder"))
-    print_table(
-        ["steps", "mIoU against the plain pipeline"], [(n, with_interval(counts(n), plain)) for n in (4, 7, 10, 14)]
-    )
+    def row(name: str, steps: int) -> list[object]:
+        counts, distances = measure(steps)
+        diversity = Estimate.of(100 * (distances - plain_distances) / plain_distances.mean())
+        return [name, steps, with_interval(counts, plain_counts), f"{diversity:+.1f}%"]
+
+    plain_counts, plain_distances = measure(20)
+    assemble(pipe, STARTERS / "small-decoder")
+    rows = [row("without DeepCache", steps) for steps in STEPS]
+    deep_cache(pipe)
+    rows += [row("with DeepCache", steps) for steps in STEPS]
+    print_table(["DPM-Solver++ and TAESD", "steps", "mIoU against the plain pipeline", "diversity"], rows)
 
 
 if __name__ == "__main__":

@@ -1,13 +1,14 @@
 """One full-size marine sample, by Whitecap and by its peers, in one run.
 
-    python -m benchmarks.marine_speed PLAN EXPERT_STEPS
+    python -m benchmarks.marine_speed EXPERT_STEPS PLAN...
 
-PLAN is the one that `benchmarks.tuning` confirms, and EXPERT_STEPS comes from `benchmarks.expert`.
+EXPERT_STEPS, such as 4,10, come from `benchmarks.expert`, and the plans from `benchmarks.tuning`.
 Loading and a warm-up are outside the times, for every contender.
 """
 
 import gc
 import sys
+from functools import partial
 
 import whitecap
 from benchmarks import expert
@@ -30,10 +31,10 @@ def check_seconds(folder: object, dataset: whitecap.Dataset) -> float:
     return timed(lambda: [checker(photo, mask, mask >= 0) for photo, mask in pairs])[0] / len(pairs)
 
 
-def main(plan: str, expert_steps: int) -> None:
+def main(expert_steps: list[int], plans: list[str]) -> None:
     (models, folder), dataset = full_size("marine"), whitecap.Dataset.open(DATA / "mastr1325-layout")
     alone = whitecap.Dataset([whitecap.Source("a", dataset.sources[0].mask)], dataset.classes)
-    ours = timed_samples(folder, alone, ["exact", plan], filter=False)
+    ours = timed_samples(folder, alone, ["exact", *plans], filter=False)
     sample, seconds = ours["exact"].sample, {f"Whitecap, {name}": one.seconds for name, one in ours.items()}
     checking = check_seconds(folder, dataset)
     print(f"{seconds}\nPython outside the engines: {1000 * ours['exact'].outside / 20:.1f} ms a step")
@@ -51,18 +52,17 @@ def main(plan: str, expert_steps: int) -> None:
 
     helper = expert.deep_cache(expert.assemble(pipe, WORK / "full/decoder"))
     expert.picture(pipe, sample, 1)
-    seconds[f"DeepCache + DPM-Solver++ + TAESD, {expert_steps} steps"] = timed(
-        lambda: expert.picture(pipe, sample, expert_steps)
-    )[0]
+    for steps in expert_steps:
+        name = f"DeepCache + DPM-Solver++ + TAESD, {steps} steps"
+        seconds[name], _ = timed(partial(expert.picture, pipe, sample, steps))
     helper.disable()
     print(seconds, flush=True)
     make, precision = expert.on_openvino(pipe, sample)
     make(1)
-    seconds[f"OpenVINO ({precision}) + DPM-Solver++ + TAESD, {expert_steps} steps"] = timed(lambda: make(expert_steps))[
-        0
-    ]
+    for steps in expert_steps:
+        seconds[f"OpenVINO ({precision}) + DPM-Solver++ + TAESD, {steps} steps"], _ = timed(partial(make, steps))
     print_table(["", "seconds", "speed"], [(name, f"{s:.1f}", f"{baseline / s:.2f}x") for name, s in seconds.items()])
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], int(sys.argv[2]))
+    main([*map(int, sys.argv[1].split(","))], sys.argv[2:])

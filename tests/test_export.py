@@ -13,9 +13,8 @@ from whitecap.engines.selection import cache_for_target, open_engine
 from whitecap.errors import WhitecapError
 from whitecap.exporter import segments
 from whitecap.exporter.bundling import _write_graphs
-from whitecap.exporter.checkpoints import _palette, load_diffusion
-from whitecap.exporter.cut_diffusion import cut_diffusion
-from whitecap.exporter.eager import EagerEngine, Tracer
+from whitecap.exporter.checkpoints import _palette
+from whitecap.exporter.eager import Tracer
 from whitecap.exporter.hub import Checkpoint
 from whitecap.exporter.layers import FoldedUpsample, FusedAttention, use_fast_layers
 from whitecap.progress import silent
@@ -82,15 +81,6 @@ def test_attention_is_fused_by_tensorrt_at_the_real_head_width(tmp_path):
     cache.build_missing([graph], [(size | {"branches": 1}, size | {"branches": 4})], None, silent)
     unfused_scores = 4 * 2 * 4096**2 * 2  # bytes
     assert 0 < cache.provenance(graph).cost.scratch_bytes < unfused_scores / 4
-
-
-def test_the_eager_engine_replays_a_bundle(marine_bundle):
-    manifest, tracer = Bundle.open(marine_bundle).manifest, Tracer()
-    cut_diffusion(load_diffusion("generate", manifest.models), tracer)
-    graphs = [graph for graph in manifest.graphs if graph.name in tracer.segments]
-    networks = Networks(EagerEngine(tracer.segments, "cpu"), marine_bundle, graphs)
-    networks.load(networks.graphs)  # in real half precision
-    assert next(tracer.segments["unet_down"].parameters()).dtype == torch.float16
 
 
 @pytest.mark.parametrize(

@@ -20,6 +20,11 @@ from whitecap.engines.onnx_runtime import _int8_saturates
 LAYERS = {
     "3x3": ("Conv <pads = [1, 1, 1, 1], strides = [1, 1]>", (24, 16, 3, 3), lambda *a: functional.conv2d(*a, 1, 1)),
     "halving": ("Conv <pads = [1, 1, 1, 1], strides = [2, 2]>", (24, 16, 3, 3), lambda *a: functional.conv2d(*a, 2, 1)),
+    "halving, padded at the end": (
+        "Conv <pads = [0, 0, 1, 1], strides = [2, 2]>",
+        (24, 16, 3, 3),
+        lambda x, *a: functional.conv2d(functional.pad(x, (0, 1, 0, 1)), *a, 2),
+    ),
     "1x1": ("Conv <pads = [0, 0, 0, 0], strides = [1, 1]>", (24, 16, 1, 1), functional.conv2d),
     "doubling": (
         "ConvTranspose <pads = [1, 1, 1, 1], strides = [2, 2]>",
@@ -75,3 +80,12 @@ def test_layers_on_inputs_and_concatenations_keep_their_precision(engine, inner)
 def test_zeros_stay_zeros(engine):
     zeros = np.zeros((16, 16), np.float32)  # as in a ControlNet that is not trained yet
     assert not in_int8(engine, "inner = Identity(x) y = MatMul(inner, weight)", zeros, weight=zeros).any()
+
+
+@pytest.mark.parametrize("overflow", [np.nan, np.inf])
+def test_rounding_does_not_hide_an_overflow_of_fp16(overflow):
+    """Or a ControlNet that overflowed would go unnoticed, and the picture would not follow its mask."""
+    x, weight = np.ones((2, 16), np.float32), np.ones((16, 16), np.float32)
+    x[0, 5] = overflow
+    found = in_int8(int8_tensorrt, "inner = Identity(x) y = MatMul(inner, weight)", x, weight=weight)
+    assert np.isfinite(found).all(axis=1).tolist() == [False, True]

@@ -185,6 +185,8 @@ def scripted(monkeypatch):
         is_worse = base in ("small-10", "steps-4", "small-4") or "pooled" in add_ons
         is_worse |= seed > 1000 and add_ons == ["small", "int8"]
         made.measures[survey.source.name].append(dict.fromkeys(MARGINS, 0.4 if is_worse else 0.5))
+        if base == "steps-6":  # never settled
+            made.measures[survey.source.name][-1]["agreement"] += 0.3 * (-1) ** made.rounds
         made.making.append(20 - list(PLANS).index(base) - 0.1 * len("".join(add_ons)))
         made.rounds, made.kept, made.seconds = made.rounds + 1, made.kept + 1, sum(made.making)
         makers[made.plan.name] = maker
@@ -198,6 +200,7 @@ def test_a_confirmed_plan_becomes_the_default_for_its_recipe_alone(starter_bundl
     lines = {line.split()[0]: line for line in printed.splitlines()}
     assert ("failed" in lines["small-4"], "failed" in lines["steps-3+small+pooled+int8"]) == (True, True)
     assert "not confirmed" in lines["steps-3+small+int8"]
+    assert lines["steps-6"].endswith("slower")
     for steps, plan in ((3, "steps-3+small"), (2, "exact")):
         whitecap("run", starter_bundle, real_pairs, "-o", tmp_path / plan, "--steps", steps, "--limit", 1)
         assert records(tmp_path / plan)[0]["plan"] == plan

@@ -86,13 +86,13 @@ class Context:
         return True
 
 
-def on_torch(workshop, engine=TorchTensorRT):
-    """Makes the workshop run on `engine(segments)`. The bundle's checkpoints must still be where they were."""
+def on_torch(workshop):
+    """Makes the workshop run on that engine. The bundle's checkpoints must still be where they were."""
     bundle, tracer = workshop.bundle, Tracer()
     models = bundle.manifest.models
     cut_diffusion(load_diffusion(bundle.manifest.recipe.method, models), tracer)
     cut_small_decoder(Checkpoint.named("--decoder", models.decoder), tracer)
     if workshop.settings.filter:
         cut_clipseg(Checkpoint.named("--filter", models.filter), tracer)
-    workshop.networks = Networks(engine(tracer.segments), bundle.folder, bundle.manifest.graphs)
+    workshop.networks = Networks(TorchTensorRT(tracer.segments), bundle.folder, bundle.manifest.graphs)
     return workshop

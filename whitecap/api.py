@@ -3,7 +3,6 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -15,9 +14,6 @@ from whitecap.datasets.dataset import Dataset
 from whitecap.datasets.inspection import Inspection, inspect_dataset
 from whitecap.datasets.merging import merge_shards
 from whitecap.engines.graph import Precision
-from whitecap.engines.selection import cache_for_target
-from whitecap.engines.tensorrt_cache import BuildCost, EngineCache
-from whitecap.engines.tensorrt_engine import TensorRTEngine
 from whitecap.errors import Finding, WhitecapError
 from whitecap.evaluation.audit import Audit
 from whitecap.evaluation.experiment import MOST_TEST_PAIRS, POOL, Evaluation, Pairs, refuse_leaks, run_experiment
@@ -28,7 +24,8 @@ from whitecap.recipes import for_starter, load_recipe, revise
 from whitecap.recipes.schema import GenerateRecipe, Models, Recipe
 from whitecap.report.page import write_report
 from whitecap.report.previews import merge_previews
-from whitecap.runtime.building import build_missing, graphs_of, open_networks, peak_bytes, profiles
+from whitecap.runtime.building import build_missing, open_networks
+from whitecap.runtime.building_ahead import Build, BuildOrder
 from whitecap.runtime.plans import Plan, plan_named
 from whitecap.runtime.run import Run
 from whitecap.runtime.settings import Settings
@@ -108,15 +105,6 @@ def inspect(dataset: Where | Dataset, out: Where | None = None, *, progress: Pro
     return inspection
 
 
-@dataclass(frozen=True)
-class Build:
-    engine: str
-    device: str
-    verified: bool  # False for engines that were built for a GPU elsewhere
-    costs: dict[str, BuildCost]  # for each graph; TensorRT's only
-    peak_bytes: int  # of device memory for weights and scratch; 0 where not known
-
-
 def build(
     bundle: Where,
     *,
@@ -131,32 +119,10 @@ def build(
     """Make a bundle ready for this device, or with `target` for another, and verify what can be."""
     wanted, workspace = [*map(Size.parse, sizes)], _bytes(max_memory) if max_memory else None
     batch_size, opened = Settings(batch_size=batch_size).batch_size or 1, Bundle.open(bundle)
-    wanted, kinds = wanted or opened.built_sizes(), [False, True] if int8 else [False]
-
-    def costs(cache: EngineCache) -> tuple[dict[str, BuildCost], int]:
-        by_kind = [{graph.label: cache.provenance(graph).cost for graph in graphs_of(opened, kind)} for kind in kinds]
-        return by_kind[0] | by_kind[-1], max(peak_bytes(opened, one) for one in by_kind)
-
-    if target:
-        if engine not in ("auto", "tensorrt"):
-            raise WhitecapError(f"--target is for --engine tensorrt. The {engine} engine needs no building ahead.")
-        cache = cache_for_target(opened.folder, target)
-        for kind in kinds:
-            cache.build_missing(graphs_of(opened, kind), profiles(opened, wanted, batch_size), workspace, progress)
-        result = Build("tensorrt", f"{cache.target} ({cache.version})", False, *costs(cache))
-    else:
-        networks = open_networks(opened, engine)
-        used = networks.engine
-        if int8 and not used.has_int8:
-            raise WhitecapError(f"The {used.name} engine has no INT8. Drop --int8, or use tensorrt.")
-        for kind in kinds:
-            build_missing(opened, networks, wanted, batch_size, progress, workspace, kind)
-            names = opened.manifest.denoiser if kind else list(networks.graphs)
-            networks.use_int8_for(names if kind else ())
-            networks.verify(names, progress)
-        result = Build(
-            used.name, used.device, True, *(costs(used.cache) if isinstance(used, TensorRTEngine) else ({}, 0))
-        )
+    order = BuildOrder(opened, wanted or opened.built_sizes(), batch_size, workspace, int8)
+    if target and engine not in ("auto", "tensorrt"):
+        raise WhitecapError(f"--target is for --engine tensorrt. The {engine} engine needs no building ahead.")
+    result = order.for_target(target, progress) if target else order.here(engine, progress)
     opened.record_sizes(wanted)
     return result
 
@@ -205,9 +171,8 @@ def tune(
     `options` are `engine`, `size`, `recipe`, `steps` and `seed`, as for `run`.
     """
     settings, rivals = Settings(budget=time_limit, **options), [*map(plan_named, plans)]
-    return Tuner(
-        Bundle.open(bundle), Bundle.open(baseline) if baseline else None, _dataset(dataset), settings, progress
-    ).tune(rivals)
+    standard = Bundle.open(baseline) if baseline else None
+    return Tuner(Bundle.open(bundle), standard, _dataset(dataset), settings, progress).tune(rivals)
 
 
 def check(

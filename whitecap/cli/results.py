@@ -8,12 +8,12 @@ from whitecap.cli.console import say, table
 from whitecap.progress import duration
 
 if TYPE_CHECKING:
-    from whitecap.api import Build
     from whitecap.bundle import Bundle
     from whitecap.datasets.dataset import Dataset
     from whitecap.datasets.inspection import Inspection
     from whitecap.evaluation.audit import Audit, Score
     from whitecap.evaluation.experiment import Evaluation
+    from whitecap.runtime.building_ahead import Build
     from whitecap.runtime.forecast import Forecast
     from whitecap.runtime.run import Run
     from whitecap.runtime.tuned import Tuning

@@ -102,7 +102,7 @@ def _rewrite(layer: Layer) -> Replacement:
     else:
         levels, side, own = levels.transpose(2, 3, 1, 0), levels.shape[-1], layer.attributes
         function = "Int8Conv" if side > 1 else "Int8Pointwise"
-        attributes = _geometry(side, own["pads"][0], own["strides"][0]) if side > 1 else {}
+        attributes = _geometry(side, own["pads"], own["strides"]) if side > 1 else {}
     arrays = {"levels": levels.reshape(-1, phases * steps.size), "steps": np.tile(steps.ravel(), phases)}
     arrays |= {} if node.op_type == "MatMul" else {"bias": np.tile(layer.bias.astype(np.float32), phases)}
     constants = [layer.constant(role, array) for role, array in arrays.items()]
@@ -110,7 +110,7 @@ def _rewrite(layer: Layer) -> Replacement:
     return [helper.make_node(function, inputs, node.output, domain=DOMAIN, **attributes)], constants
 
 
-def _geometry(side: int, pad: int, stride: int) -> dict[str, Any]:
+def _geometry(side: int, pads: list[int], strides: list[int]) -> dict[str, Any]:
     rows, columns = np.indices((side, side)).reshape(2, -1).tolist()
     taps = {"tap_rows": rows, "tap_columns": columns}
-    return {"pads": [0, pad, pad, 0] * 2, "strides": [stride] * 2, "margins": [side - 1] * 2, **taps}
+    return {"pads": [0, *pads[:2], 0, 0, *pads[2:], 0], "strides": strides, "margins": [side - 1] * 2, **taps}

@@ -13,13 +13,18 @@ HEADER = f'<domain: "{DOMAIN}", opset_import: ["": {OPSET}]>'
 
 # TensorRT's steps must be constants. So each row is scaled into -1..1, and the layer's result is scaled back.
 # Rows are tokens or whole feature maps, and no sample's rounding depends on the others in its batch.
+# The margin keeps the peak above zero. It also carries any NaN past the rounding, which would turn it into a number.
 ROWS = f"""{HEADER} Int8Rows <axes> (x, step, zero) => (rounded, peak) {{
     axes = Constant <value_ints: ints = @axes> ()
     magnitude = Abs(x)
     largest = ReduceMax(magnitude, axes)
-    least_32 = Constant <value_float = 0.0001> ()
-    least = CastLike(least_32, x)
-    peak = Max(largest, least)
+    wide = Cast <to = 1> (magnitude)
+    mean = ReduceMean(wide, axes)
+    little = Constant <value_float = 0.0001> ()
+    share = Mul(mean, little)
+    margin_32 = Add(share, little)
+    margin = CastLike(margin_32, x)
+    peak = Add(largest, margin)
     unit = Div(x, peak)
     levels = QuantizeLinear(unit, step, zero)
     rounded = DequantizeLinear(levels, step, zero)

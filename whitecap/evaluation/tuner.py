@@ -50,13 +50,14 @@ class Tuner:
             raise WhitecapError(f"`tune` needs at least {FEWEST_SOURCES} readable sources, and found {len(surveys)}.")
         self._surveys = [surveys[index] for index in np.random.default_rng(0).permutation(len(surveys))]
         self._slowest_trial, self._notices = 0.0, list[str]()
-        self._exact, self._rivals = Trials(EXACT), list[Trials]()
+        self._exact, self._rivals, self._outrun = Trials(EXACT), list[Trials](), set[Trials]()
 
     def tune(self, named: Sequence[Plan]) -> Tuning:
         """Tries only the `named` plans, if there are any."""
         for plan in named:
             self.workshop.require(plan)
-        build_missing(self.workshop.bundle, self.workshop.networks, self.workshop.sizes, 1, self._progress)
+        for int8 in {False, *(plan.int8 for plan in named)}:
+            build_missing(self.workshop.bundle, self.workshop.networks, self.workshop.sizes, 1, self._progress, int8)
         self._bench.start(self._progress)
         self._loaded_for(EXACT)
         self._ready = time.monotonic()
@@ -68,6 +69,8 @@ class Tuner:
             self._race(self._with_add_ons(), ADD_ON_RACE)
         exact, winner, fresh_exact = self._exact, EXACT, Trials(EXACT)
         results = {trials: trials.against(exact) for trials in (exact, *self._rivals)}
+        for rival in self._outrun:
+            results[rival] = results[rival].model_copy(update={"outcome": "slower", "limiting": None})
         for rival in sorted(self._passed(), key=lambda rival: rival.seconds_each):
             if rival.seconds_each < exact.seconds_each:
                 results[rival] = self._confirm(rival, fresh_exact)
@@ -92,8 +95,9 @@ class Tuner:
             if not racing or not self._advance([self._exact, *racing], rounds, self._seed, share):
                 return
             best = min((rival.time_against(self._exact) for rival in self._passed()), default=np.inf)
-            unsettled = (rival for rival in racing if rival.against(self._exact).outcome == "too few samples")
-            racing = [rival for rival in unsettled if to_the_end or rival.time_against(self._exact) < best]
+            unsettled = [rival for rival in racing if rival.against(self._exact).outcome == "too few samples"]
+            self._outrun |= {rival for rival in unsettled if not to_the_end and rival.time_against(self._exact) >= best}
+            racing = [rival for rival in unsettled if rival not in self._outrun]
 
     def _with_add_ons(self) -> list[Plan]:
         """The leading plan, with each combination of the add-ons that work here."""

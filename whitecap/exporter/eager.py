@@ -1,18 +1,16 @@
-"""Segments in eager torch: traced for export, or as an engine for a GPU that has only torch."""
+"""Segments in eager torch, traced for export."""
 
 from collections import UserDict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from whitecap.engines.base import Network, Tensor
-from whitecap.engines.graph import Graph
+from whitecap.engines.base import Tensor
 from whitecap.exporter.segments import Segment
 
 DTYPES = {"fp16": torch.float16, "fp32": torch.float32}
@@ -27,29 +25,6 @@ def call_segment(segment: Segment, inputs: Mapping[str, torch.Tensor]) -> dict[s
         for name, tensor in inputs.items()
     }
     return {name: result if segment.on_device else result.float() for name, result in segment(cast).items()}
-
-
-class EagerEngine:
-    name = "eager"
-    has_int8 = False
-    version = f"torch {torch.__version__}"
-
-    def __init__(self, segments: Mapping[str, Segment], device: str) -> None:
-        self.device = device
-        self._segments = segments
-
-    def load(self, graph: Graph) -> Network:
-        segment = self._segments[graph.name].to(self.device, DTYPES[graph.precision])
-
-        @torch.no_grad()
-        def run(inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
-            results = call_segment(segment, {k: torch.as_tensor(v, device=self.device) for k, v in inputs.items()})
-            return {name: value if segment.on_device else self.fetch(value) for name, value in results.items()}
-
-        return run
-
-    def fetch(self, tensor: Tensor) -> NDArray[Any]:
-        return tensor if isinstance(tensor, np.ndarray) else np.array(tensor.cpu().numpy())
 
 
 @dataclass(frozen=True)

@@ -56,23 +56,17 @@ def pending_builds(
 
 
 def int8_build_seconds(bundle: Bundle, networks: Networks, sizes: Sequence[Size]) -> float:
-    """A guess at what is still to build: twice what the same graphs took, as there are more kernels to time."""
+    """A guess at what is still to build. INT8 takes about three times as long as the same graphs took."""
     pending, engine = pending_builds(bundle, networks, sizes, 1, int8=True), networks.engine
     if not isinstance(engine, TensorRTEngine):
         return 0
     graphs = [graph for graph in bundle.manifest.graphs if graph.in_int8().label in pending]
-    return 2 * sum(engine.cache.provenance(graph).cost.seconds for graph in graphs)
+    return 3 * sum(engine.cache.provenance(graph).cost.seconds for graph in graphs)
 
 
 def build_missing(
-    bundle: Bundle,
-    networks: Networks,
-    sizes: Sequence[Size],
-    batch_size: int,
-    progress: Progress,
-    workspace_bytes: int | None = None,
-    int8: bool = False,
+    bundle: Bundle, networks: Networks, sizes: Sequence[Size], batch_size: int, progress: Progress, int8: bool = False
 ) -> None:
     if isinstance(networks.engine, TensorRTEngine):  # ONNX Runtime reads the graphs as they are
         wanted = profiles(bundle, sizes, batch_size)
-        networks.engine.cache.build_missing(graphs_of(bundle, int8), wanted, workspace_bytes, progress)
+        networks.engine.cache.build_missing(graphs_of(bundle, int8), wanted, None, progress)

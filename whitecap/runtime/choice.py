@@ -44,7 +44,7 @@ class Novelty:
         areas = np.bincount(parts[new])
         if areas.max() < self._least_pixels:
             return None
-        word = np.bincount(seen[parts == areas.argmax()]).argmax()
+        word = int(np.bincount(seen[parts == areas.argmax()]).argmax())
         return f"new obstacle: {self._vocabulary.words[word]} ({areas.max()} pixels)"
 
 
@@ -71,4 +71,4 @@ class Judge:
 
 
 def _share(part: Region, whole: Region) -> float:
-    return float(np.count_nonzero(part & whole) / max(np.count_nonzero(whole), 1))
+    return int(np.count_nonzero(part & whole)) / (int(np.count_nonzero(whole)) or 1)

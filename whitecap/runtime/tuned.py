@@ -11,7 +11,7 @@ from whitecap.files import write_whole
 from whitecap.runtime.plans import EXACT, Plan
 from whitecap.runtime.workshop import Workshop
 
-Outcome = Literal["baseline", "confirmed", "passed", "not confirmed", "failed", "too few samples"]
+Outcome = Literal["baseline", "confirmed", "passed", "not confirmed", "failed", "slower", "too few samples"]
 
 
 class PlanResult(BaseModel):
