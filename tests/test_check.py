@@ -6,6 +6,7 @@ import shutil
 import numpy as np
 import pytest
 from PIL import Image
+from scipy.special import logit
 
 import whitecap as package
 from tests.tools import noise_photo, read, records, refusal, save, seascape, whitecap, write
@@ -134,8 +135,8 @@ def test_the_filter_judges_where_there_are_no_photos(snow_bundle, monkeypatch, d
     shown[250:290, 300:360], shown[320:350, 60:100] = 0 if drawn < 2 else 1, 0 if drawn == 1 else 1
     monkeypatch.setattr(
         ClipSeg,
-        "scores",
-        lambda self, tile: (tile / 255).transpose(2, 0, 1)[[0, 2, 1, 0]] * [[[0.1]], [[1]], [[1]], [[1]]],
+        "log_odds",
+        lambda self, tile: logit((tile / 255).transpose(2, 0, 1)[[0, 2, 1, 0]] * [[[0.1]], [[1]], [[1]], [[1]]]),
     )
     checker = Checker(bundle, table, package.Dataset([], table), bundle.manifest.recipe.check, ["boat"])
     assert set(checker.judges().values()) == {"filter"}

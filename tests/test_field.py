@@ -22,7 +22,7 @@ from whitecap.arrays import Size
 from whitecap.bundle import Bundle
 from whitecap.engines import diagnosis, onnx_runtime
 from whitecap.exporter import bundling
-from whitecap.runtime import building
+from whitecap.runtime import building, readiness
 
 CLI = [sys.executable, REPOSITORY / "cli.py"]
 
@@ -187,7 +187,7 @@ def test_doctor_reads_a_board_and_gives_fixes(jetson):
 
 def test_a_jetsons_shared_memory_is_counted_once(jetson, marine_bundle, monkeypatch):
     assert diagnosis.free_bytes_for("tensorrt") == 3000000 * 1024
-    monkeypatch.setattr(building, "WORKING_BYTES", dict.fromkeys(building.WORKING_BYTES, 100))
+    monkeypatch.setattr(readiness, "WORKING_BYTES", dict.fromkeys(readiness.WORKING_BYTES, 100))
     assert "fits: it needs" in whitecap("doctor", marine_bundle)
     write(jetson / "proc/meminfo", "MemAvailable: 1000 kB\n")
     assert "See: Fit" in refusal("doctor", marine_bundle)
