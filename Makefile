@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-full test-install lint
+.PHONY: demo test test-full test-aboard test-install lint
 
 demo: .venv/.installed
 	$(BIN)/python cli.py demo
@@ -11,6 +11,9 @@ test: .venv/.installed
 
 test-full: .venv/.installed
 	$(BIN)/pytest -m full_size
+
+test-aboard: .venv/.installed
+	tests/check_aboard.sh
 
 test-install:
 	tests/check_install.sh

@@ -31,7 +31,7 @@ def lars() -> whitecap.Dataset:
 
 def held_out_mastr() -> tuple[whitecap.Dataset, whitecap.Dataset]:
     """The recordings that the starter was trained on, and the others."""
-    dataset = whitecap.Dataset.open(DATA / "mastr1325-256", every_split=True)
+    dataset = whitecap.Dataset.open(DATA / "mastr1325-256", split="all")
     trained, held_out = ([s for s in dataset.sources if is_held_out(s.mask.stem) == held] for held in (False, True))
     return whitecap.Dataset(trained, dataset.classes), whitecap.Dataset(held_out, dataset.classes)
 
@@ -51,7 +51,7 @@ class Timed(NamedTuple):
 def timed_samples(folder: Path, dataset: whitecap.Dataset, plans: list[str], **options: Any) -> dict[str, Timed]:
     """The first source's sample on each plan, from reading it to its pixels, after a warm-up of one step."""
     workshop = Workshop(Bundle.open(folder), dataset, Settings(engine="cpu", **options))
-    (source,), results = survey(dataset.sources[:1], workshop.source_classes), {}
+    (source,), results = survey(dataset, dataset.sources[:1]), {}
 
     def make(plan: Plan) -> whitecap.Sample:
         return workshop.make([workshop.order(source, 0, 0)], plan, 1, Pace())[0]

@@ -18,9 +18,9 @@ import whitecap
 from benchmarks.common import bundle, held_out_mastr, print_table
 from benchmarks.starter_marine import ridge_reader, with_interval
 from tests import references
+from whitecap.datasets.sources import spread
 from whitecap.evaluation.statistics import Estimate
 from whitecap.recipes import STARTERS
-from whitecap.runtime.check.reference import spread
 
 CACHE_INTERVAL = 3
 MASKS, STEPS = 32, (1, 2, 3, 4, 7, 10, 14)

@@ -48,7 +48,7 @@ class Maker:
         self.workshop = workshop = on_torch(Workshop(Bundle.open(folder), dataset, Settings(**options)))
         for plan in ("exact", "exact+small"):
             workshop.start(plan_named(plan), 1, silent)
-        (source,) = survey(dataset.sources, workshop.source_classes)
+        (source,) = survey(dataset, dataset.sources)
         self._orders = [workshop.order(source, variant, 0) for variant in range(BATCH)]
 
     def __call__(self, plan: str, samples: int, batch_size: int) -> whitecap.Sample:

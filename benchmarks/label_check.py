@@ -14,15 +14,16 @@ from scipy import ndimage
 
 import whitecap
 from benchmarks.common import held_out_mastr, lars, print_table
+from tests.tools import read_mask, read_photo
 from whitecap.arrays import Mask, Photo, Size, resize_mask
 from whitecap.bundle import Bundle
 from whitecap.datasets.classes import ClassTable
-from whitecap.datasets.sources import read_mask, read_photo
+from whitecap.datasets.sources import spread
 from whitecap.engines.networks import Networks
 from whitecap.progress import silent
 from whitecap.runtime.building import open_networks
 from whitecap.runtime.check.checker import Checker
-from whitecap.runtime.check.reference import folds_of, spread
+from whitecap.runtime.check.reference import folds_of
 from whitecap.runtime.condition import afloat_parts
 from whitecap.runtime.layout import grown
 

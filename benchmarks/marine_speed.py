@@ -14,9 +14,8 @@ import whitecap
 from benchmarks import expert
 from benchmarks.common import DATA, WORK, full_size, print_table, timed, timed_samples
 from tests import references
-from tests.tools import psnr
+from tests.tools import psnr, read_mask, read_photo
 from whitecap.bundle import Bundle
-from whitecap.datasets.sources import read_mask, read_photo
 from whitecap.progress import silent
 from whitecap.runtime.building import open_networks
 from whitecap.runtime.check.checker import Checker

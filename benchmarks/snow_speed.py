@@ -14,9 +14,9 @@ import numpy as np
 
 import whitecap
 from benchmarks.common import DATA, WORK, full_size, print_table, timed_samples
+from tests.tools import read_mask, read_photo
 from whitecap.arrays import Size, resize_mask, resize_photo
 from whitecap.bundle import Bundle
-from whitecap.datasets.sources import read_mask, read_photo
 from whitecap.recipes import load_recipe
 from whitecap.runtime.filters import Vocabulary
 
@@ -39,7 +39,7 @@ def peer_seconds(peer: str, python: object, models: Path, dataset: whitecap.Data
     """For the region that `ours` repainted."""
     (source,), recipe = dataset.sources, load_recipe("snow")
     region = np.isin(source.mask, [one.id for one in dataset.classes if one.phrase in ours.details["ground"]])
-    words = Vocabulary.of(dataset.classes.plus("snow", "ground"), recipe.filter.obstacles, None).words
+    words = Vocabulary.of(dataset.classes.with_surface("snow"), recipe.filter.obstacles, None).words
     prompts = {"prompt": recipe.surface.prompt, "negative": recipe.surface.negative}
     np.savez(WORK / "task.npz", photo=source.photo, region=region, words=words, **prompts)
     command = [python, "-m", "benchmarks.snow_peer", peer, models, WORK / "task.npz"]

@@ -15,14 +15,14 @@ from PIL import Image
 
 import whitecap
 from benchmarks.common import WORK, bundle, held_out_mastr, lars, print_table
+from tests.tools import read_mask, read_photo
 from whitecap.arrays import Mask, Photo, enlarged
 from whitecap.bundle import Bundle
-from whitecap.datasets.sources import read_mask, read_photo
+from whitecap.datasets.sources import spread
 from whitecap.evaluation.statistics import Estimate
 from whitecap.runtime.building import open_networks
 from whitecap.runtime.check.features import WHOLE, on_grid, patch_features
 from whitecap.runtime.check.head import Patches
-from whitecap.runtime.check.reference import spread
 from whitecap.runtime.check.review import confusion, mean_iou
 
 MASKS, VARIANTS, RESAMPLES = 24, 3, 2000

@@ -6,7 +6,7 @@ python -m benchmarks.usefulness
 import whitecap
 from benchmarks.common import WORK, bundle, held_out_mastr, lars
 from whitecap.cli.results import show_evaluation
-from whitecap.runtime.check.reference import spread
+from whitecap.datasets.sources import spread
 
 if __name__ == "__main__":
     folder, (real, _) = bundle("starter-marine", "marine", starter=True), held_out_mastr()

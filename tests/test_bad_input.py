@@ -8,10 +8,15 @@ import pytest
 from diffusers import ControlNetModel
 from huggingface_hub import constants
 
-from tests.tools import QUICK, marine_dataset, refusal, save, seascape, whitecap, write
+from tests.tools import QUICK, marine_dataset, refusal, save, seascape, warnings_of, whitecap, write
+from whitecap import Dataset
+from whitecap.bundle import Bundle
 from whitecap.engines.networks import Networks
 from whitecap.exporter import segments
 from whitecap.exporter.hub import Checkpoint
+from whitecap.runtime.settings import Settings
+from whitecap.runtime.tuned import Tuning
+from whitecap.runtime.workshop import Workshop
 
 
 @pytest.fixture
@@ -61,6 +66,14 @@ def test_an_unknown_label_value(refused_run, tmp_path):
 def test_a_class_table_that_will_not_do(refused_run, tmp_path, table, fault):
     write(tmp_path / "data/classes.csv", table)
     assert fault in refused_run()
+
+
+@pytest.mark.parametrize("table", ["id,name\n0,land\n1,water", "name,colour\nland,#000000\nwater,#0000ff"])
+def test_the_id_that_would_be_added_is_not_listed(refused_run, tmp_path, table):
+    for index in range(2):
+        save(tmp_path / f"data/masks/{index}.png", np.where(seascape() == 1, 255, 0).astype(np.uint8))
+    write(tmp_path / "data/classes.csv", table)
+    assert "holds the value 255" in refused_run()
 
 
 def test_no_judge(refused_run):
@@ -134,6 +147,20 @@ def test_a_size_works_once_it_is_built(bundle_copy, tmp_path):
     whitecap("build", bundle_copy, "--size", "64x192")
     words = ["run", bundle_copy, marine_dataset(tmp_path / "data"), "-o", tmp_path / "out", *QUICK, "--size", "64x192"]
     assert "2 kept" in whitecap(*words)
+
+
+@pytest.mark.parametrize("content", ["", '["128x', "{}"])
+def test_damaged_sizes_and_tunings_are_named_and_do_not_stop_a_run(bundle_copy, tmp_path, content):
+    data = marine_dataset(tmp_path / "data")
+    settings = Settings(size="128x64", steps=2, filter=False)
+    tuning = Tuning().store_for(Workshop(Bundle.open(bundle_copy), Dataset.open(data), settings))
+    write(tuning, content[:-1])
+    write(bundle_copy / "engines/sizes.json", content)
+    assert f"damaged in engines/sizes.json, tuning/{tuning.name}" in whitecap("doctor", bundle_copy)
+    printed = warnings_of("run", bundle_copy, data, "-o", tmp_path / "out", *QUICK)
+    assert "sizes.json is damaged, so it is made again" in printed
+    assert f"{tuning.name} is damaged, so the default plan is exact" in printed
+    assert "128x64" in json.loads((bundle_copy / "engines/sizes.json").read_text())
 
 
 def test_a_controlnet_that_does_not_fit_the_base(refused_export, published):

@@ -28,7 +28,7 @@ def choose(snow_bundle, monkeypatch, tmp_path):
     """Runs the whole pipeline, with the filter seeing `source` and then each of `candidates`."""
 
     def choose(candidates, source=LABEL, label=LABEL, recipe="snow"):
-        views, table = iter([source, *candidates]), RUGD.plus("snow", "ground")
+        views, table = iter([source, *candidates]), RUGD.with_surface("snow")
         monkeypatch.setattr(Filter, "see", lambda self, *_: self.vocabulary.translate(next(views), table))
         dataset = package.Dataset([package.Source("a", label, np.zeros((128, 128, 3), np.uint8))], RUGD)
         (sample,) = package.run(snow_bundle, dataset, tmp_path, steps=1, recipe=recipe)

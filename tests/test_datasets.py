@@ -1,19 +1,21 @@
 import numpy as np
 import pytest
-from PIL import ExifTags, Image
 
-from tests.tools import MARINE_CLASSES, noise_photo, read, refusal, save, seascape, whitecap, write
+from tests.tools import (
+    MARINE_CLASSES,
+    read,
+    refusal,
+    save,
+    seascape,
+    whitecap,
+    write,
+)
 from whitecap import Dataset, Source, WhitecapError, inspect, read_classes
 from whitecap.datasets.class_files import BUILT_IN, classes_csv
 from whitecap.datasets.classes import ClassTable, LabelClass
-from whitecap.datasets.sources import read_mask, read_photo
 from whitecap.recipes import load_recipe
 from whitecap.runtime.palette import ADE20K
 
-COLOURS = np.array([(255, 0, 0), (0, 0, 255), (0, 255, 255)], np.uint8)
-TABLE = ClassTable(
-    tuple(LabelClass(i, n, tuple(COLOURS[i].tolist())) for i, n in enumerate(["boat", "water", "sky"]))
-).ready()
 CLEAN = "id,name,colour,role\n0,Kraken,#ff0000,object\n1,water,#0000ff,\n"
 
 
@@ -43,8 +45,9 @@ def test_mastr1325s_imu_masks_are_not_taken_for_labels(data):
 
 def test_blended_edges_of_real_colour_masks_are_ignored(data):
     dataset = Dataset.open(data / "mastr1325-256")
-    assert (len(dataset.sources), dataset.left_out) == (1154, 38)
-    ignored = [(read_mask(source, dataset.ready_classes()) == 255).mean() for source in dataset.sources[::4]]
+    assert len(dataset.sources) == 1154
+    assert "Left out 38 masks that are not in the train split: 38 in val." in dataset.notes
+    ignored = [(dataset.read_mask(source) == 255).mean() for source in dataset.sources[::4]]
     assert np.mean(ignored) == pytest.approx(0.008, abs=0.002)
 
 
@@ -113,77 +116,6 @@ def test_pairs_are_never_guessed(tmp_path, photos, fault):
     for name in ("masks/x.png", *(f"images/{photo}" for photo in photos)):
         write(tmp_path / name, "")
     assert fault in refusal("inspect", tmp_path)
-
-
-def _paletted(ids, palette):
-    image = Image.fromarray(ids)
-    image.putpalette(np.uint8(palette).ravel().tolist())
-    return image
-
-
-ENCODINGS = {
-    "grey": lambda ids: ids,
-    "16-bit": lambda ids: ids.astype(np.uint16),
-    "grey with alpha": lambda ids: Image.fromarray(ids).convert("LA"),
-    "grey in RGB": lambda ids: Image.fromarray(ids).convert("RGB"),
-    "RGB": lambda ids: COLOURS[ids],
-    "RGBA": lambda ids: Image.fromarray(COLOURS[ids]).convert("RGBA"),
-    "palette of other colours": lambda ids: _paletted(ids, [(0, 0, 0), (128, 0, 0), (0, 128, 0)]),
-    "palette, reordered by an optimiser": lambda ids: _paletted(2 - ids, COLOURS[::-1]),
-    "grey palette, reordered": lambda ids: _paletted(2 - ids, [(2, 2, 2), (1, 1, 1), (0, 0, 0)]),
-}
-
-
-@pytest.mark.parametrize("encoding", ENCODINGS)
-def test_every_encoding_gives_the_same_ids(tmp_path, encoding):
-    path = save(tmp_path / "x.png", ENCODINGS[encoding](seascape()))
-    assert np.array_equal(read_mask(Source("x", path), TABLE), seascape())
-
-
-@pytest.mark.parametrize("resample", [Image.Resampling.BILINEAR, Image.Resampling.LANCZOS])
-def test_blended_edges_are_ignored_and_the_rest_is_right(resample):
-    blended = np.asarray(Image.fromarray(COLOURS[seascape(200, 100)]).resize((128, 64), resample))
-    ids = read_mask(Source("x", blended), TABLE)
-    assert 0 < (ids == 255).mean() < 0.2
-    assert np.array_equal(COLOURS[ids[ids != 255]], blended[ids != 255])
-
-
-@pytest.mark.parametrize(("colour", "rows"), [((255, 255, 0), 1), ((0, 128, 255), 3)])
-def test_a_small_object_in_an_unknown_colour_is_no_blended_edge(colour, rows):
-    mask = COLOURS[seascape()]
-    mask[60 : 60 + rows, 5:10] = colour
-    with pytest.raises(WhitecapError, match=f"#{bytes(colour).hex()}"):
-        read_mask(Source("x", mask), TABLE)
-
-
-def test_a_colour_that_two_classes_share_is_refused():
-    table = ClassTable((*TABLE, LabelClass(9, "hedge", (255, 0, 0), "vegetation")))
-    with pytest.raises(WhitecapError, match="both 'boat' and 'hedge'"):
-        read_mask(Source("x", COLOURS[seascape()]), table)
-
-
-@pytest.mark.parametrize("mask_is_upright", [True, False])
-def test_exif_turns_the_photo_and_its_mask_alike(tmp_path, mask_is_upright):
-    exif, photo = Image.Exif(), noise_photo((64, 128))
-    exif[ExifTags.Base.Orientation] = 6
-    mask = seascape() if mask_is_upright else np.rot90(seascape()).copy()
-    source = Source("x", save(tmp_path / "m.png", mask), save(tmp_path / "p.png", np.rot90(photo).copy(), exif=exif))
-    assert np.array_equal(read_photo(source), photo)
-    assert np.array_equal(read_mask(source, TABLE), seascape())
-
-
-def test_a_turn_that_the_size_cannot_settle_is_refused(tmp_path):
-    exif = Image.Exif()
-    exif[ExifTags.Base.Orientation] = 3
-    with pytest.raises(WhitecapError, match="EXIF"):
-        read_mask(Source("x", seascape(), save(tmp_path / "p.jpg", noise_photo((64, 128)), exif=exif)), TABLE)
-
-
-@pytest.mark.parametrize(
-    "photo", [np.full((4, 4), 90, np.uint8), np.full((4, 4), 90 * 257, np.uint16), np.full((4, 4, 4), 90, np.uint8)]
-)
-def test_grey_deep_and_rgba_photos(tmp_path, photo):
-    assert np.array_equal(read_photo(Source("x", photo, save(tmp_path / "p.png", photo))), np.full((4, 4, 3), 90))
 
 
 @pytest.mark.parametrize(

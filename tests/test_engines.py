@@ -13,7 +13,7 @@ from cuda.bindings import runtime
 
 import whitecap as package
 from tests.simulated_gpu import DeviceFault, SimulatedCuda, SimulatedCudaSession, SimulatedTensorRT
-from tests.tools import QUICK, marine_dataset, psnr, read, records, refusal, whitecap
+from tests.tools import QUICK, marine_dataset, psnr, read, records, refusal, warnings_of, whitecap
 from whitecap.bundle import Bundle
 from whitecap.engines import cuda as device
 from whitecap.engines import selection, tensorrt_engine
@@ -94,6 +94,15 @@ def test_only_stale_engines_are_built_again(built, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_cut_engine_is_named_by_doctor_and_built_again(built, tmp_path):
+    bundle = shutil.copytree(built, tmp_path / "bundle")
+    (engine,) = bundle.glob("engines/*/unet_stem.engine")
+    engine.write_bytes(b"")
+    assert "unet_stem.engine; " in whitecap("doctor", bundle)
+    assert "unet_stem.engine is damaged, so it is built again" in warnings_of("build", bundle, *TARGET)
+    assert "whole; " in whitecap("doctor", bundle)
+
+
 def test_the_path_for_plain_tensorrt_keeps_a_timing_cache(built, tmp_path):
     (path,) = built.glob("engines/*/unet_stem.json")
     files = {"onnx_file": built / "graphs/unet_stem.onnx", "engine_file": tmp_path / "stem.engine"}

@@ -17,7 +17,19 @@ import pytest
 
 import whitecap as package
 from benchmarks.kills import killed_and_resumed
-from tests.tools import QUICK, REPOSITORY, contents, marine_dataset, records, refusal, whitecap, write
+from tests.tools import (
+    QUICK,
+    REPOSITORY,
+    contents,
+    marine_dataset,
+    records,
+    refusal,
+    save,
+    seascape,
+    warnings_of,
+    whitecap,
+    write,
+)
 from whitecap.arrays import Size
 from whitecap.bundle import Bundle
 from whitecap.engines import diagnosis, onnx_runtime
@@ -131,6 +143,23 @@ def test_merged_shards_are_the_unsharded_run(command, tmp_path):
     whitecap(*command, "--seed", 1, "-o", tmp_path / "other")
     assert "differs in its seed" in refusal("merge", shards[0], tmp_path / "other", "-o", tmp_path / "mixed")
     assert "count from 1" in refusal(*command, "--shard", "0/3", "-o", tmp_path / "mixed")
+
+
+def test_merge_says_what_is_missing_and_refuses_what_does_not_belong(command, tmp_path):
+    for index in (1, 2):
+        whitecap(*command, "--shard", f"{index}/4", "-o", tmp_path / f"shard-{index}")
+    next(tmp_path.glob("shard-1/images/*")).unlink()
+    printed = warnings_of("merge", tmp_path / "shard-1", tmp_path / "shard-2", "-o", tmp_path / "merged")
+    assert "These shards are missing: 3/4, 4/4." in printed
+    assert "shard-1 holds only 1 of its 2 samples" in printed
+
+    save(tmp_path / "data/masks/1.png", seascape(shift=9))
+    whitecap(*command, "--shard", "2/4", "--count", 2, "-o", tmp_path / "corrected")
+    for others in ([tmp_path / "shard-2", "-o", tmp_path / "new"], ["-o", tmp_path / "merged"]):
+        assert "different versions of masks/1.png" in refusal("merge", tmp_path / "corrected", *others)
+    write(tmp_path / "shard-1/run.json", "")
+    assert "run.json is damaged" in refusal("merge", tmp_path / "shard-1", "-o", tmp_path / "new")
+    assert not (tmp_path / "new").exists()
 
 
 def _png_that_claims(side):

@@ -8,15 +8,27 @@ import pytest
 from PIL import Image
 from pycocotools.coco import COCO
 
-from tests.test_datasets import ENCODINGS
-from tests.tools import QUICK, noise_photo, read, records, refusal, save, seascape, whitecap, write
-from whitecap import Dataset, Source, inspect, read_classes
-from whitecap.datasets.sources import read_mask, read_photo
+from tests import made_up
+from tests.made_up import ENCODINGS
+from tests.tools import (
+    MARINE_CLASSES,
+    QUICK,
+    noise_photo,
+    read,
+    read_photo,
+    records,
+    refusal,
+    save,
+    seascape,
+    whitecap,
+    write,
+)
+from whitecap import Dataset, Source, inspect, read_classes, run
 
 
 def only_mask(folder, **options):
     dataset = Dataset.open(folder, **options)
-    return read_mask(dataset.sources[-1], dataset.classes), dataset
+    return dataset.read_ids(dataset.sources[-1], dataset.classes), dataset
 
 
 @pytest.mark.parametrize(
@@ -24,7 +36,7 @@ def only_mask(folder, **options):
 )
 def test_coco_polygons_and_run_lengths(data, file):
     path = data / "formats/coco" / file
-    (mask, dataset), theirs = only_mask(path.parents[1], every_split=True), COCO(path)
+    (mask, dataset), theirs = only_mask(path.parents[1], split="all"), COCO(path)
     wanted = np.full((10, 5), 255)
     for annotation in sorted(theirs.anns.values(), key=lambda one: -one["area"]):
         wanted[theirs.annToMask(annotation) > 0] = annotation["category_id"]
@@ -123,6 +135,30 @@ def test_the_source_layout_keeps_folders_names_and_encoding(marine_bundle, tmp_p
         made, original = made.convert("RGB"), original.convert("RGB")
     assert np.array_equal(made, original)
     assert (tmp_path / "out/labelmap.txt").read_text().endswith("sky:0,255,255::\nignore:0,0,0::\n")
+
+
+def test_lossless_webp_is_mirrored_without_loss(marine_bundle, tmp_path):
+    write(tmp_path / "data/classes.csv", MARINE_CLASSES)
+    save(tmp_path / "data/masks/a.webp", seascape(), lossless=True)
+    save(tmp_path / "data/images/a.webp", noise_photo((64, 128)), lossless=True)
+    options = {"size": "128x64", "steps": 1, "filter": False, "layout": "source"}
+    (sample,) = run(marine_bundle, tmp_path / "data", tmp_path / "out", **options)
+    assert np.array_equal(read(tmp_path / "out/images/a_wc000.webp"), sample.image)
+    assert np.array_equal(read(tmp_path / "out/masks/a_wc000.webp")[..., 0], seascape())
+
+
+@pytest.mark.parametrize("export", [made_up.roboflow_masks, made_up.labelme_voc, made_up.supervisely, made_up.camvid])
+def test_a_mirrored_exports_own_table_reads_its_new_classes(snow_bundle, tmp_path, export):
+    export(tmp_path / "data", ["boat", "grass", "sky"])
+    options = {"steps": 1, "filter": False, "layout": "source", "recipe": "sand"}
+    samples = run(snow_bundle, tmp_path / "data", tmp_path / "out", **options)
+    (sample,) = samples
+    (tmp_path / "out/classes.csv").unlink()
+    mask, dataset = only_mask(tmp_path / "out")
+    for class_id in np.unique(sample.mask):
+        (found,) = np.unique(mask[sample.mask == class_id])
+        assert dataset.classes[found].name == samples.classes[class_id].name
+    assert {"sand", "ignore"} <= {samples.classes[class_id].name for class_id in np.unique(sample.mask)}
 
 
 def test_the_source_layout_declares_snow_in_rugds_own_colour_map(own_filter_bundle, data, tmp_path):

@@ -138,6 +138,16 @@ def test_without_a_photo_the_hull_is_ignored(tmp_path):
     assert np.array_equal(lay_out(mask, None, table, Size(64, 64), 1 / 16).label, np.where(mask == 2, 255, 1))
 
 
+@pytest.mark.parametrize("has_photo", [True, False])
+def test_background_is_kept_and_never_painted_over(marine_bundle, tmp_path, has_photo):
+    mask, photo = np.where(seascape() == 1, 255, 0).astype(np.uint8), noise_photo((64, 128))
+    table = package.read_classes(write(tmp_path / "t.csv", "id,name\n0,background\n255,water"))
+    dataset = package.Dataset([package.Source("a", mask, photo if has_photo else None)], table)
+    (sample,) = package.run(marine_bundle, dataset, size="128x64", steps=1, filter=False)
+    assert np.array_equal(sample.mask, np.where(mask == 0, 0 if has_photo else 1, 255))
+    assert np.array_equal(sample.image[sample.mask == 0], photo[sample.mask == 0])
+
+
 def test_resizing_a_mask_does_not_shift_it():
     mask = np.where(np.arange(384) < 192, 1, 2).astype(np.uint8)[None].repeat(192, axis=0)
     mask[:, 1::3] = mask[:, 1::3][:, ::-1]  # the centre of each three is what must be sampled

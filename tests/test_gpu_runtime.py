@@ -46,7 +46,7 @@ def test_the_engines_buffers_and_graphs_make_the_cpus_images(tmp_path):
     bundle = whitecap.export("marine", tmp_path / "bundle", starter=True, checker=False)
     dataset = whitecap.Dataset([whitecap.Source("a", seascape(256, 192))], whitecap.read_classes("lars"))
     on_cpu, on_gpu = (Workshop(bundle, dataset, Settings(engine="cpu", filter=False)) for _ in range(2))
-    (source,), _ = survey(dataset.sources, on_cpu.source_classes), on_torch(on_gpu)
+    (source,), _ = survey(dataset, dataset.sources), on_torch(on_gpu)
     for seed, (name, size) in enumerate([("exact", 1), ("steps-10+small+pooled", 3), ("exact", 1), ("reuse", 2)]):
         images = []
         for workshop in (on_cpu, on_gpu):

@@ -5,18 +5,18 @@ import shutil
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from scipy import ndimage
 
 import whitecap as package
-from tests.tools import noise_photo, own_segmenter, read, records, refusal, save, whitecap, write
+from tests.tools import noise_photo, own_segmenter, read, read_mask, read_photo, records, refusal, save, whitecap, write
 from whitecap.arrays import Size
 from whitecap.bundle import Bundle
-from whitecap.datasets.sources import read_mask, read_photo
 from whitecap.engines.networks import Networks
 from whitecap.engines.selection import cache_for_target
 from whitecap.runtime.building import profiles
+from whitecap.runtime.filters import Filter
 from whitecap.runtime.inpaint import Inpainting
 from whitecap.runtime.paste import Stencil
 from whitecap.runtime.tiles import Canvas
@@ -86,6 +86,7 @@ def test_nothing_outside_the_region_changes(snow_bundle, tmp_path_factory, seed,
     )
     run = package.run(snow_bundle, package.Dataset([package.Source("a", mask, photo)], RUGD), recipe=lenient)
     (sample,) = run
+    assume(not (sample.reason or "").startswith(("skipped: the ground is too thin", "no pixel was confirmed")))
     region = assert_only_the_region_changed(
         photo, mask, sample.image, sample.mask, run.classes, sample.details["ground"]
     )
@@ -174,17 +175,55 @@ def meadow(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("recipe", "surface"), [("snow", "snow"), ("winter", "snow"), ("sand", "sand"), ("volcanic", "volcanic ash")]
+    ("recipe", "surface", "class_id"),
+    [("snow", "snow", 8), ("winter", "snow", 8), ("sand", "sand", 9), ("volcanic", "volcanic ash", 10)],
 )
 def test_every_recipe_runs_on_one_bundle_and_photos_without_ground_are_skipped(
-    snow_bundle, meadow, tmp_path, recipe, surface
+    snow_bundle, meadow, tmp_path, recipe, surface, class_id
 ):
     printed = whitecap("run", snow_bundle, *meadow, "--recipe", recipe, "--no-filter")
     assert "1 kept, 0 rejected, 2 skipped, 0 failed. Their labels are unchecked." in printed
-    assert f"no '{surface}' class, so the output adds it as id 8" in printed
+    assert f"no '{surface}' class, so the output adds it as id {class_id}" in printed
     assert "no 'ignore' class, so the output adds it as id 255" in printed
     assert json.loads((tmp_path / "out/run.json").read_text())["checked"] is False
     assert surface in records(tmp_path / "out")[0]["prompt"]
+
+
+def test_each_surface_has_its_own_id_and_colour_unless_the_recipe_sets_one(snow_bundle, meadow, tmp_path):
+    names = ["snow", "mud", "leaves", "salt crust", "seaweed"]
+    surfaces = [RUGD.with_surface(name).named(name) for name in names]
+    assert len({one.id for one in surfaces}) == len({one.colour for one in surfaces}) == 5
+    write(tmp_path / "snow.toml", 'extends = "snow"\nsurface.id = 40')
+    mud = write(tmp_path / "mud.toml", 'extends = "snow.toml"\nsurface.name = "mud"')
+    taken = write(tmp_path / "taken.toml", "surface.id = 7")
+    run = "run", snow_bundle, *meadow, "--no-filter", "--recipe"
+    assert "both have the id 7" in refusal(*run, taken)
+    assert "adds it as id 11" in whitecap(*run, mud, "-o", tmp_path / "mud")
+    whitecap(*run, tmp_path / "snow.toml")
+    assert set(np.unique(read(next(tmp_path.glob("out/masks/*"))))) == {7, 40, 255}
+
+
+def test_the_blended_band_is_never_background(snow_bundle, tmp_path):
+    mask = np.arange(128)[:, None].repeat(128, axis=1) >= 64
+    save(tmp_path / "data/SegmentationClass/a.png", np.uint8([(0, 0, 0), (10, 200, 90)])[mask.astype(int)])
+    save(tmp_path / "data/JPEGImages/a.png", noise_photo(mask.shape))
+    write(tmp_path / "data/labelmap.txt", "background:0,0,0::\nroad:10,200,90::\n")
+    whitecap("run", snow_bundle, tmp_path / "data", "-o", tmp_path / "out", "--steps", 1, "--no-filter")
+    assert read(next(tmp_path.glob("out/masks/*")))[:, 5].tolist() == [0] * 64 + [255] * 3 + [2] * 61
+
+
+def test_a_sample_with_no_pixel_of_the_surface_is_not_kept(snow_bundle, monkeypatch, tmp_path):
+    paths = np.where(np.arange(128) % 30 < 5, 3, 19).astype(np.uint8)[None].repeat(128, axis=0)
+    paths[:, :5] = 19
+    photo = noise_photo(paths.shape)
+    (sample,) = package.run(snow_bundle, package.Dataset([package.Source("a", paths, photo)], RUGD), filter=False)
+    assert (sample.status, sample.reason[:31]) == ("rejected", "skipped: the ground is too thin")
+
+    monkeypatch.setattr(Filter, "see", lambda self, photo, *_: np.zeros(photo.shape[:2], np.uint8))
+    lenient = write(tmp_path / "r.toml", FEW + "filter.min_coverage = 0")
+    meadow = package.Dataset([package.Source("a", np.full_like(paths, 3), photo)], RUGD)
+    (sample,) = package.run(snow_bundle, meadow, recipe=lenient)
+    assert (sample.status, sample.reason) == ("rejected", "no pixel was confirmed as snow")
 
 
 def test_shared_work_is_done_once_and_text_encoders_leave_before_the_unet_comes(snow_bundle, meadow, monkeypatch):
@@ -205,7 +244,7 @@ def test_shared_work_is_done_once_and_text_encoders_leave_before_the_unet_comes(
 @pytest.mark.parametrize(("real_snow", "judge"), [(False, "filter"), (True, "head")])
 def test_the_head_judges_snow_only_if_it_has_seen_real_snow(own_filter_bundle, monkeypatch, real_snow, judge):
     """The grass comes back unpainted. It is bright enough for this filter, but not for a head that knows snow."""
-    table, mask = RUGD.plus("snow", "ground"), np.full((128, 128), 3, np.uint8)
+    table, mask = RUGD.with_surface("snow"), np.full((128, 128), 3, np.uint8)
     mask[:48] = 25 if real_snow else 7
     photos = [np.where((mask == 3)[..., None], noise_photo(mask.shape, seed), np.uint8(250)) for seed in range(8)]
     dataset = package.Dataset([package.Source(str(row), mask, photo) for row, photo in enumerate(photos)], table)

@@ -9,7 +9,9 @@ import onnx.parser
 from click.testing import CliRunner
 from PIL import Image
 
+from whitecap import Dataset
 from whitecap.cli import main
+from whitecap.datasets.classes import ClassTable
 
 REPOSITORY = Path(__file__).resolve().parents[1]
 QUICK = ["--size", "128x64", "--steps", "2", "--no-filter"]
@@ -20,6 +22,20 @@ def whitecap(*words):
     result = CliRunner().invoke(main, [*map(str, words)], catch_exceptions=False)
     assert result.exit_code == 0, result.output
     return result.stdout
+
+
+def warnings_of(*words):
+    """What a command that succeeds prints on stderr."""
+    result = CliRunner().invoke(main, [*map(str, words)], catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return result.stderr
+
+
+def outcome(*words):
+    """What a command prints, or None if it refuses with a message."""
+    result = CliRunner().invoke(main, [*map(str, words)], catch_exceptions=False)
+    assert result.exit_code == 0 or result.stderr.count("Error:") == 1, result.output
+    return None if result.exit_code else result.stdout
 
 
 def refusal(*words):
@@ -36,6 +52,14 @@ def records(folder):
 
 def read(path):
     return np.asarray(Image.open(path))
+
+
+def read_mask(source, table):
+    return Dataset([source], table).read_ids(source, table)
+
+
+def read_photo(source):
+    return Dataset([source], ClassTable(())).read_photo(source)
 
 
 def save(path, array, **options):

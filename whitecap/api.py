@@ -88,7 +88,7 @@ def finetune(
     loaded, models = _recipe(recipe, starter, [size] if size else [], base=base, controlnet=controlnet)
     if not isinstance(loaded, GenerateRecipe):
         raise WhitecapError(f"The recipe {recipe} has no ControlNet to fine-tune. Use marine, or one like it.")
-    opened = _dataset(dataset)
+    opened = _dataset(dataset).real()
     _require_torch("finetune")
     from whitecap.exporter.finetune import Training, finetune_controlnet
 
@@ -99,7 +99,7 @@ def inspect(dataset: Where | Dataset, out: Where | None = None, *, progress: Pro
     """Read every mask. With `out`, write a class table that lists every value found."""
     if out is not None and Path(out).exists():
         raise WhitecapError(f"{out} exists, and may hold your edits. Choose another name, or delete it first.")
-    inspection = inspect_dataset(_dataset(dataset, every_split=True), progress)
+    inspection = inspect_dataset(_dataset(dataset, "all"), progress)
     if out is not None:
         write_whole(Path(out), classes_csv(inspection.classes).encode())
     return inspection
@@ -134,7 +134,7 @@ def run(
 
     `options` are the fields of `Settings`.
     """
-    settings, opened = Settings(**options), _dataset(dataset)
+    settings, opened = Settings(**options), _dataset(dataset).real()
     return Run(Bundle.open(bundle), opened, None if out is None else Path(out), settings, progress)
 
 
@@ -172,7 +172,7 @@ def tune(
     """
     settings, rivals = Settings(budget=time_limit, **options), [*map(plan_named, plans)]
     standard = Bundle.open(baseline) if baseline else None
-    return Tuner(Bundle.open(bundle), standard, _dataset(dataset), settings, progress).tune(rivals)
+    return Tuner(Bundle.open(bundle), standard, _dataset(dataset).real(), settings, progress).tune(rivals)
 
 
 def check(
@@ -184,7 +184,7 @@ def check(
     progress: Progress = silent,
 ) -> Audit:
     """A lazy iterator of each pair's score, by a head that is fitted on the real pairs of `reference`."""
-    return Audit(Bundle.open(bundle), _dataset(dataset, every_split=True), _dataset(reference), engine, progress)
+    return Audit(Bundle.open(bundle), _dataset(dataset, "all"), _dataset(reference).real(), engine, progress)
 
 
 def evaluate(
@@ -201,7 +201,7 @@ def evaluate(
     """Train a proxy segmenter with and without each of the `generated` output folders, and test it."""
     if pairs < 1 or seeds < 2:
         raise WhitecapError("An evaluation needs at least one pair, and two seeds for its intervals.")
-    opened, train, test = Bundle.open(bundle), _dataset(train), _dataset(test, every_split=True)
+    opened, train, test = Bundle.open(bundle), _dataset(train).real(), _dataset(test, "all").real()
     if not opened.manifest.models.checker:
         raise WhitecapError(f"{bundle} has no checker, whose features an evaluation uses. Export it with one.")
     refuse_leaks(train, [*map(Path, generated)], test)
@@ -212,8 +212,8 @@ def evaluate(
     return run_experiment(networks, real, added, held_out, pairs, seeds, progress)
 
 
-def _dataset(dataset: Where | Dataset, every_split: bool = False) -> Dataset:
-    return dataset if isinstance(dataset, Dataset) else Dataset.open(dataset, every_split=every_split)
+def _dataset(dataset: Where | Dataset, split: str | None = None) -> Dataset:
+    return dataset if isinstance(dataset, Dataset) else Dataset.open(dataset, split=split)
 
 
 def _recipe(name: Where, starter: bool, sizes: Sequence[str], **given: Where | bool | None) -> tuple[Recipe, Models]:

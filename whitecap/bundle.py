@@ -8,17 +8,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
 from whitecap.arrays import Size
 from whitecap.engines.graph import Graph
 from whitecap.errors import WhitecapError
 from whitecap.files import sha256_of, write_whole
-from whitecap.recipes.schema import Models, Recipe
+from whitecap.progress import log
+from whitecap.recipes.schema import Models, Recipe, SizeText
 from whitecap.runtime.palette import Palette
 from whitecap.runtime.schedulers import NoiseSchedule
 
-FORMAT = 2
+FORMAT = 3
 MANIFEST = "manifest.json"
 ADDED_SIZES = "engines/sizes.json"
 
@@ -76,19 +77,27 @@ class Bundle:
     def default_sizes(self) -> list[Size]:
         return [Size.parse(size) for size in self.manifest.recipe.sizes]
 
-    def built_sizes(self) -> list[Size]:
-        path = self.folder / ADDED_SIZES
+    def added_sizes(self) -> list[Size] | None:
+        """Those that `build` added, or None if their list is damaged."""
         try:
-            added = json.loads(path.read_bytes()) if path.exists() else []
-        except ValueError:
-            raise WhitecapError(f"{path} is damaged. Delete it and run `whitecap build` again.") from None
-        return list(dict.fromkeys([*self.default_sizes, *map(Size.parse, added)]))
+            names = TypeAdapter(list[SizeText]).validate_json((self.folder / ADDED_SIZES).read_bytes())
+        except FileNotFoundError:
+            return []
+        except (ValidationError, WhitecapError):
+            return None
+        return [Size.parse(name) for name in names]
+
+    def built_sizes(self) -> list[Size]:
+        return list(dict.fromkeys([*self.default_sizes, *(self.added_sizes() or [])]))
 
     def record_sizes(self, sizes: Iterable[Size]) -> None:
-        known = self.built_sizes()
-        if new := [size for size in sizes if size not in known]:
-            (self.folder / ADDED_SIZES).parent.mkdir(exist_ok=True)
-            write_whole(self.folder / ADDED_SIZES, json.dumps([*map(str, known + new)]).encode())
+        path, known = self.folder / ADDED_SIZES, self.built_sizes()
+        new = [size for size in sizes if size not in known]
+        if is_damaged := self.added_sizes() is None:
+            log.warning("%s is damaged, so it is made again with the sizes in use.", path)
+        if new or is_damaged:
+            path.parent.mkdir(exist_ok=True)
+            write_whole(path, json.dumps([*map(str, known + new)]).encode())
 
 
 def _read_manifest(folder: Path) -> tuple[Manifest, str]:

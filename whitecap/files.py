@@ -4,10 +4,8 @@ import hashlib
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import BinaryIO
-
-PARTIAL = ".partial"
 
 
 def sha256_of(path: Path) -> str:
@@ -18,6 +16,16 @@ def sha256_of(path: Path) -> str:
     return digest.hexdigest()
 
 
+def partial_path(path: Path) -> Path:
+    """Where `path` is written until it is whole. No other program gives a file this name."""
+    return path.with_name(f".{path.name}.whitecap-partial")
+
+
+def is_inside(name: str) -> bool:
+    """Whether a stored path stays within the folder that it is joined to."""
+    return not PurePath(name).anchor and ".." not in PurePath(name).parts
+
+
 def write_whole(path: Path, data: bytes | memoryview) -> None:
     with whole_file(path) as file:
         file.write(data)
@@ -26,7 +34,7 @@ def write_whole(path: Path, data: bytes | memoryview) -> None:
 @contextmanager
 def whole_file(path: Path) -> Iterator[BinaryIO]:
     """Afterwards `path` holds all that was written, on the disk. Before that it is as it was."""
-    partial = path.with_name(path.name + PARTIAL)
+    partial = partial_path(path)
     try:
         with partial.open("wb") as file:
             yield file

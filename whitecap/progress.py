@@ -1,10 +1,15 @@
 """How long work tells its caller where it is. Only the command line draws it."""
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 Progress = Callable[[str, float, float], None]  # stage, amount done, total
 Item = TypeVar("Item")
+
+# For what a user should know of, but that stops nothing. The command line prints it.
+log = logging.getLogger("whitecap")
+log.addHandler(logging.NullHandler())
 
 
 def silent(stage: str, done: float, total: float) -> None:

@@ -22,15 +22,16 @@ base_option = click.option("--base", metavar="M", help="The Stable Diffusion che
 
 
 def dataset_options(command: Command) -> Command:
-    command = click.option("--masks", metavar="FOLDER", help="The masks, where they lie apart.")(command)
+    command = click.option("--split", metavar="NAME", help="train, val, test or all.")(command)
+    command = click.option("--masks", metavar="PATH", help="The masks' folder, or one COCO file.")(command)
     command = click.option("--images", metavar="FOLDER", help="The photos, where they lie apart.")(command)
     command = click.option("--classes", metavar="FILE|NAME", help="A class table, or a known dataset.")(command)
     return click.argument("dataset", required=False)(command)
 
 
-def take_dataset(options: dict[str, Any], every_split: bool = False) -> "whitecap.Dataset":
+def take_dataset(options: dict[str, Any], default_split: str | None = None) -> "whitecap.Dataset":
     parts = {name: options.pop(name) for name in ("classes", "images", "masks")}
-    return whitecap.Dataset.open(options.pop("dataset"), **parts, every_split=every_split)
+    return whitecap.Dataset.open(options.pop("dataset"), **parts, split=options.pop("split") or default_split)
 
 
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
@@ -67,13 +68,13 @@ def export(filter: str | None, checker: str | None, no_filter: bool, **options: 
 @click.option("-o", "--out", metavar="FILE", help="Write the class table here, for you to edit.")
 def inspect(out: str | None, **options: Any) -> None:
     """Show the pairs and classes in a dataset. Needs no model."""
-    named = [word for key in ("images", "masks") if options[key] for word in (f"--{key}", options[key])]
+    named = [word for key in ("images", "masks", "split") if options[key] for word in (f"--{key}", options[key])]
     named = [options["dataset"], *named] if options["dataset"] else named
     classes = out or options["classes"]
     with progress_display() as progress:
-        inspection = whitecap.inspect(take_dataset(options, every_split=True), out, progress=progress)
+        inspection = whitecap.inspect(take_dataset(options, "all"), out, progress=progress)
     results.show_inspection(inspection, out)
-    if out or all(one.role for one in inspection.classes):
+    if out or not inspection.lacking_a_role:
         following = ["run", "BUNDLE", *named, "-o", "out", *(["--classes", classes] if classes else [])]
     else:
         following = ["inspect", *named, "-o", "classes.csv"]
@@ -131,7 +132,7 @@ def run(bundle: str, out: str, no_filter: bool, dry_run: bool, **options: Any) -
     if forecast:
         results.show_forecast(forecast, samples)
         return
-    results.show_run(samples, dataset)
+    results.show_run(samples)
     statuses = samples.summary.statuses
     following = ["evaluate", bundle, "--train", named, "--generated", out, "--test", "REAL"]
     finish(f"Made {statuses['kept']} samples in {out}, shown in {Path(out, 'report.html')},", *following)
@@ -195,7 +196,7 @@ def check(bundle: str, reference: str, engine: str, as_json: bool, **options: An
     """Score a labelled dataset as `run` scores its samples."""
     classes, real = options["classes"], whitecap.Dataset.open(reference)
     real = real if real.classes_from else whitecap.Dataset.open(reference, classes)
-    dataset, scores = take_dataset(options, every_split=True), []
+    dataset, scores = take_dataset(options, "all"), []
     with progress_display() as progress:
         audit = whitecap.check(bundle, dataset, real, engine=engine, progress=progress)
         for score in audit:
@@ -221,7 +222,7 @@ def check(bundle: str, reference: str, engine: str, as_json: bool, **options: An
 def evaluate(classes: str | None, **options: Any) -> None:
     """Measure, with a proxy segmenter, whether generated data helps."""
     for name in ("train", "test") if classes else ():
-        options[name] = whitecap.Dataset.open(options[name], classes, every_split=name == "test")
+        options[name] = whitecap.Dataset.open(options[name], classes, split="all" if name == "test" else None)
     with progress_display() as progress:
         evaluation = whitecap.evaluate(**options, progress=progress)
     results.show_evaluation(evaluation)

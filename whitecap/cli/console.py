@@ -1,5 +1,6 @@
 """Progress on stderr, tables on stdout, and how a command ends."""
 
+import logging
 import shlex
 import signal
 import sys
@@ -12,10 +13,15 @@ from typing import Any
 import click
 
 from whitecap.errors import WhitecapError
-from whitecap.progress import Progress, duration
+from whitecap.progress import Progress, duration, log
 
 LOG_EVERY = 30  # seconds between lines, where stderr is no terminal
 STARTED = "whitecap.started"
+
+
+class Warnings(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        click.echo(printable(record.getMessage()), err=True)
 
 
 class Commands(click.Group):
@@ -24,6 +30,7 @@ class Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         ctx.meta[STARTED] = time.monotonic()
         signal.signal(signal.SIGTERM, signal.default_int_handler)
+        log.addHandler(warnings := Warnings())
         try:
             return super().invoke(ctx)
         except (WhitecapError, OSError) as error:
@@ -31,6 +38,8 @@ class Commands(click.Group):
         except KeyboardInterrupt:
             click.echo("\nStopped. Everything recorded is whole, and the same command carries on.", err=True)
             sys.exit(130)
+        finally:
+            log.removeHandler(warnings)
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from typing import TYPE_CHECKING
 
 from whitecap.cli.console import say, table
@@ -9,7 +10,6 @@ from whitecap.progress import duration
 
 if TYPE_CHECKING:
     from whitecap.bundle import Bundle
-    from whitecap.datasets.dataset import Dataset
     from whitecap.datasets.inspection import Inspection
     from whitecap.evaluation.audit import Audit, Score
     from whitecap.evaluation.experiment import Evaluation
@@ -43,12 +43,20 @@ def show_inspection(inspection: Inspection, written_to: str | None) -> None:
     sources = inspection.dataset.sources
     paired = sum(source.photo is not None for source in sources)
     say(f"{len(sources)} masks, {paired} with a photo. Classes from: {inspection.dataset.classes_from or 'nowhere'}")
+    say(f"Encoding: {inspection.encoding or 'outlines'}.")
+    if any(source.split for source in sources):
+        counts = Counter(source.split or "no split" for source in sources)
+        say(f"Splits: {', '.join(f'{count} in {name}' for name, count in counts.items())}. `run` uses train.")
+    for note in inspection.dataset.notes:
+        say(note)
+    if inspection.dataset.generated:
+        say("Whitecap generated these pictures, so they cannot be sources, a reference or a test set.")
     rows = [
         (
             one.id,
             one.name or "?",
             f"#{bytes(one.colour).hex()}" if one.colour else "",
-            one.role or "?",
+            one.role or ("?" if one in inspection.lacking_a_role else ""),
             inspection.masks_with[one.id],
             f"{inspection.shares.get(one.id, 0):.2%}",
         )
@@ -57,7 +65,7 @@ def show_inspection(inspection: Inspection, written_to: str | None) -> None:
     table(["id", "name", "colour", "role", "masks", "pixels"], rows)
     for fault in inspection.faults[:MOST_FAULTS_SHOWN]:
         say(f"Cannot be read: {fault}")
-    if not all(one.role for one in inspection.classes):
+    if inspection.lacking_a_role:
         say(f"Name each ? in {written_to or 'the class table'}. A common name, such as buoy, brings its role.")
 
 
@@ -77,15 +85,17 @@ def show_build(built: Build) -> None:
     say(f"Engine: {built.engine} on {built.device}. {state}")
 
 
-def show_run(run: Run, dataset: Dataset) -> None:
+def show_run(run: Run) -> None:
     summary, engine = run.summary, run.networks.engine
     if shares := summary.shares():
         rows = [(name, f"{before:.2%}", f"{after:.2%}") for name, (before, after) in shares.items()]
         table(["class", "pixels before", "after"], rows)
     for one in run.added_classes:
         say(f"The dataset has no '{one.name}' class, so the output adds it as id {one.id}.")
-    if dataset.left_out:
-        say(f"Left out {dataset.left_out} masks that are not in the train split.")
+    if run.classes[run.classes.ignore_id].is_background:
+        say("The class table gives background the role ignore, so doubtful pixels get its id. Do not train on it.")
+    for note in run.dataset.notes:
+        say(note)
     if summary.objects:
         say(f"Objects: {', '.join(f'{count} {fate}' for fate, count in summary.objects.items())}.")
     _show_judges(run.judges)
@@ -140,6 +150,8 @@ def show_evaluation(evaluation: Evaluation) -> None:
 def show_forecast(forecast: Forecast, run: Run) -> None:
     engine = run.networks.engine
     say(f"{forecast.samples} samples to make on the {engine.name} engine on {engine.device}.")
+    for note in run.dataset.notes:
+        say(note)
     say(f"Plan: {forecast.plan}, in batches of {forecast.batch_size}.")
     say(f"Engines to build first: {', '.join(forecast.pending_builds) or 'none'}.")
     if forecast.pending_builds:

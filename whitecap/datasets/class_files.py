@@ -2,16 +2,17 @@
 
 import csv
 import io
+import json
 import re
 from pathlib import Path
 
-from whitecap.datasets.classes import KNOWN, ClassTable, Colour, LabelClass, readable
+from whitecap.datasets.classes import KNOWN, USUAL_IGNORE_ID, ClassTable, Colour, LabelClass, readable
 from whitecap.errors import WhitecapError, did_you_mean
 
 BUILT_IN = {path.stem: path for path in sorted(KNOWN.glob("*.csv")) if path.stem != "names"}
 LARGEST_FILE = 1 << 20  # bytes
 HEADINGS = {
-    "id": ("id", "class id", "label id", "label key", "index", "value"),
+    "id": ("id", "class id", "label id", "label key", "index", "value", "pixel value"),
     "name": ("name", "class name", "class", "label", "label name"),
     "colour": ("colour", "color", "hex", "rgb"),
     "r": ("r", "red"),
@@ -26,9 +27,13 @@ COLUMN_OF = {heading: column for column, headings in HEADINGS.items() for headin
 LISTS = {
     # RUGD's colour map
     re.compile(r"(?P<id>\d+)\s+(?P<name>.+?)\s+(?P<r>\d+)\s+(?P<g>\d+)\s+(?P<b>\d+)"): "{id} {name} {r} {g} {b}",
+    # CamVid's label_colors.txt
+    re.compile(r"(?P<r>\d+)\s+(?P<g>\d+)\s+(?P<b>\d+)\s+(?P<name>\D.*)"): "{r} {g} {b} {name}",
     # CVAT's labelmap.txt
     re.compile(r"(?P<name>[^:]+):(?P<colour>[\d, ]*):[^:]*:[^:]*"): "{name}:{r},{g},{b}::",
 }
+LABELME_LISTS = ("class_names.txt", "labels.txt")  # one name on each line, in the order of the ids
+LABELME_IGNORE = "__ignore__"  # its id is -1, which a PNG holds as 255
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")
 Row = dict[str, str]
 
@@ -44,14 +49,19 @@ def read_classes(name: str | Path) -> ClassTable:
     if path.stat().st_size > LARGEST_FILE:
         raise WhitecapError(f"The class table {path} is over {LARGEST_FILE >> 20} MB, so it is no class table.")
     try:
-        rows = _rows(path.read_text("utf-8-sig"))
-        if not rows:
-            raise ValueError("it lists no class")
-        return ClassTable(tuple(_parse(row, position).completed() for position, row in enumerate(rows)))
+        text = path.read_text("utf-8-sig")
+        if path.suffix.lower() == ".json":
+            return _table(_supervisely_rows(text))
+        return _table(_labelme_rows(text) if _is_labelme_list(path, text) else _rows(text))
     except UnicodeError:
         raise WhitecapError(f"The class table {path} is not UTF-8. Save it as 'CSV UTF-8'.") from None
     except (ValueError, csv.Error, WhitecapError) as error:
         raise WhitecapError(f"The class table {path} cannot be read: {error}") from None
+
+
+def parse_classes(text: str) -> ClassTable:
+    """What `classes_csv` wrote."""
+    return _table(_rows(text))
 
 
 def classes_csv(table: ClassTable) -> str:
@@ -60,14 +70,19 @@ def classes_csv(table: ClassTable) -> str:
     writer.writerow(["id", "name", "colour", "role", "noun", "ade20k"])
     for one in table:
         cells = [one.name, _hex(one.colour), one.role, one.noun, "|".join(one.ade20k)]
-        # The apostrophe keeps a spreadsheet from running the cell as a formula.
-        writer.writerow([one.id, *("'" * cell.startswith(FORMULA_STARTS) + cell for cell in cells)])
+        writer.writerow([one.id, *map(_as_text, cells)])
     return text.getvalue()
 
 
 def table_with_rows_for(path: Path, added: list[LabelClass]) -> str:
     """A table's own text, with rows in its own form for more classes."""
     text = path.read_text("utf-8-sig").rstrip("\r\n") + "\n"
+    if path.suffix.lower() == ".json":
+        return json.dumps(json.loads(text) | {one.name: [one.id] * 3 for one in added}, indent=1)
+    if _is_labelme_list(path, text):
+        first = len(_labelme_rows(text)) - 1
+        names = {one.id: one.name for one in added if one.id != USUAL_IGNORE_ID}
+        return text + "".join(f"{names.get(i, f'unused {i}')}\n" for i in range(first, max(names, default=0) + 1))
     for one in added:
         r, g, b = one.colour or ("", "", "")
         cells = {"id": one.id, "name": one.name, "r": r, "g": g, "b": b, "role": one.role, "colour": _hex(one.colour)}
@@ -75,8 +90,44 @@ def table_with_rows_for(path: Path, added: list[LabelClass]) -> str:
             text += forms[0].format(**cells) + "\n"
         else:
             _, delimiter, columns = _headings(text.splitlines())
-            text += delimiter.join(str(cells.get(column or "", "")) for column in columns) + "\n"
+            row = io.StringIO()
+            writer = csv.writer(row, delimiter=delimiter, lineterminator="\n")
+            writer.writerow(_as_text(str(cells.get(column or "", ""))) for column in columns)
+            text += row.getvalue()
     return text
+
+
+def _as_text(cell: str) -> str:
+    """The apostrophe keeps a spreadsheet from running the cell as a formula."""
+    return f"'{cell}" if cell.startswith(FORMULA_STARTS) else cell
+
+
+def _table(rows: list[Row]) -> ClassTable:
+    if not rows:
+        raise ValueError("it lists no class")
+    return ClassTable(tuple(_parse(row, position).completed() for position, row in enumerate(rows)))
+
+
+def _is_labelme_list(path: Path, text: str) -> bool:
+    return path.name.lower() in LABELME_LISTS and not re.search(r"[,;:\t]|^\s*\d+\s", text, re.MULTILINE)
+
+
+def _labelme_rows(text: str) -> list[Row]:
+    names = [name for line in text.splitlines() if (name := line.strip()) not in ("", LABELME_IGNORE)]
+    if not names or not LabelClass(0, names[0]).is_background:
+        raise ValueError("labelme's lists begin with _background_. Write a table with the headings 'id' and 'name'.")
+    return [*({"name": name} for name in names), {"id": str(USUAL_IGNORE_ID), "name": "ignore"}]
+
+
+def _supervisely_rows(text: str) -> list[Row]:
+    """Its machine colours are greys, whose level is the id. Level 0 is what nobody labelled."""
+    colours = json.loads(text)
+    if not isinstance(colours, dict) or not all(isinstance(one, list) and one for one in colours.values()):
+        raise ValueError("it does not give each class's name with its machine colour, as Supervisely's file does.")
+    rows = [{"id": str(colour[0]), "name": name} for name, colour in colours.items()]
+    if any(colour != colour[:1] * 3 for colour in colours.values()):
+        raise ValueError("its machine colours are not all grey. Write a table with the headings 'name' and 'colour'.")
+    return rows if any(row["id"] == "0" for row in rows) else [{"id": "0", "name": "background"}, *rows]
 
 
 def _hex(colour: Colour | None) -> str:

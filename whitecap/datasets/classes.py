@@ -1,10 +1,12 @@
 """A dataset's classes, and the role that tells each method what to do with them."""
 
 import csv
+import hashlib
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from functools import cache
+from itertools import chain, count
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +18,9 @@ KNOWN = Path(__file__).with_name("known")
 ROLES = ("scene", "object", "ground", "vegetation", "keep", "ignore")
 USUAL_IGNORE_ID = 255
 Colour = tuple[int, int, int]
+IGNORE_COLOURS = ((0, 0, 0), (224, 224, 192))  # the second is VOC's
+# Each surface has its own id, so that the outputs of several recipes can be trained on together.
+USUAL_SURFACES = ("snow", "sand", "volcanic ash", "mud", "leaves", "ice", "gravel", "moss")
 
 
 @dataclass(frozen=True)
@@ -23,7 +28,7 @@ class LabelClass:
     id: int
     name: str
     colour: Colour | None = None
-    role: str = ""  # empty until the user, or the list of common names, says
+    role: str = ""  # empty until the user, or the list of common names, says; a class that no pixel has needs none
     noun: str = ""  # for the prompt; empty means the noun of the chosen ADE20K class
     ade20k: tuple[str, ...] = ()
 
@@ -35,6 +40,15 @@ class LabelClass:
     def key(self) -> str:
         """What matches it with a class of another dataset: `Obstacles` is `obstacle`."""
         return re.sub(r"(?<!s)s$", "", self.phrase)
+
+    @property
+    def is_background(self) -> bool:
+        return self.key in ("background", "bg")
+
+    @property
+    def is_scenery(self) -> bool:
+        """What objects stand on, or in front of."""
+        return self.role in ("scene", "ground", "vegetation") or self.is_background
 
     def completed(self) -> "LabelClass":
         """Blank fields filled in from the list of common names."""
@@ -91,28 +105,59 @@ class ClassTable:
         ids = [one.id for one in self.with_role("ignore")]
         return USUAL_IGNORE_ID if USUAL_IGNORE_ID in ids or not ids else ids[0]
 
-    def ready(self) -> "ClassTable":
-        """With a role for every class and an id for ignored pixels, as a run needs."""
-        table = ClassTable(tuple(one.completed() for one in self))
-        if unknown := [f"'{one.name}'" if one.name else f"id {one.id}" for one in table if not one.role]:
-            raise WhitecapError(
-                f"These classes have no role: {', '.join(unknown)}. Give each a name and a role "
-                f"({', '.join(ROLES)}) in the class table. `whitecap inspect DATASET -o FILE` writes one."
-            )
-        return table if table.with_role("ignore") else table.plus("ignore", "ignore")
+    def beyond(self, other: "ClassTable") -> list[LabelClass]:
+        """Its classes whose ids `other` does not list."""
+        listed = {one.id for one in other}
+        return [one for one in self if one.id not in listed]
 
-    def plus(self, name: str, role: str) -> "ClassTable":
-        """With one more class, under a free id and, where classes have colours, a free colour."""
+    def ready(self) -> "ClassTable":
+        """With the roles of common names, and with an id for ignored pixels that no other class has."""
+        table = ClassTable(tuple(one.completed() for one in self))
+        if table.with_role("ignore"):
+            return table
+        is_free = all(one.id != USUAL_IGNORE_ID for one in table)
+        return table.plus("ignore", "ignore", USUAL_IGNORE_ID if is_free else table._free_ids("ignore")[0])
+
+    def with_surface(self, name: str, class_id: int | None = None) -> "ClassTable":
+        """With the class that repainting makes, unless it is there. Its id follows from its name by default."""
+        if own := self.named(name):
+            if class_id not in (None, own.id):
+                raise WhitecapError(f"The recipe gives '{name}' the id {class_id}, and the dataset gives it {own.id}.")
+            return self
+        if class_id is None:
+            free, phrase = self._free_ids(name), readable(name)
+            spare = max(len(free) - len(USUAL_SURFACES), 1)
+            hashed = len(USUAL_SURFACES) + int.from_bytes(_digest(phrase), "big") % spare
+            class_id = free[(USUAL_SURFACES.index(phrase) if phrase in USUAL_SURFACES else hashed) % len(free)]
+        return self.plus(name, "ground", class_id)
+
+    def plus(self, name: str, role: str, class_id: int) -> "ClassTable":
+        """With one more class. Where classes have colours, it gets a free one."""
+        one = LabelClass(class_id, name, None, role).completed()
+        taken = {other.colour for other in self if other.colour}
+        return ClassTable((*self.classes, replace(one, colour=free_colour(one, taken) if taken else None)))
+
+    def _free_ids(self, name: str) -> list[int]:
+        """Those after the last class first."""
         used = {one.id for one in self}
         after = max(used - {USUAL_IGNORE_ID}, default=-1) + 1
-        wanted = [USUAL_IGNORE_ID] * (role == "ignore") + [*range(after, 255), *range(after)]
-        class_id = next((free for free in wanted if free not in used), None)
-        if class_id is None:
+        free = [class_id for class_id in (*range(after, USUAL_IGNORE_ID), *range(after)) if class_id not in used]
+        if not free:
             raise WhitecapError(f"All 256 class ids are taken, and '{name}' needs one.")
-        taken = {one.colour for one in self} - {None}
-        greys = range(256) if role == "ignore" else range(255, -1, -1)
-        colour = next(((v, v, v) for v in greys if (v, v, v) not in taken), None) if taken else None
-        return ClassTable((*self.classes, LabelClass(class_id, name, colour, role).completed()))
+        return free
+
+
+def free_colour(one: LabelClass, taken: Collection[Colour | None]) -> Colour:
+    """It follows from the class's name, so that different surfaces get different colours."""
+    usual: tuple[Colour, ...] = IGNORE_COLOURS if one.role == "ignore" else ()
+    if one.phrase == "snow":
+        usual = ((255, 255, 255),)
+    hashed = (_digest(f"{one.phrase} {attempt}") for attempt in count())
+    return next(colour for colour in chain(usual, ((r, g, b) for r, g, b in hashed)) if colour not in taken)
+
+
+def _digest(text: str) -> bytes:
+    return hashlib.sha256(text.encode()).digest()[:3]
 
 
 def readable(name: str) -> str:

@@ -1,54 +1,63 @@
-"""The folder that a run writes. A sample's files are on the disk before its line records it."""
+"""The folder that a run writes. A sample's files are on the disk before its record, and no picture is overwritten."""
 
 import io
 import json
 import os
-import re
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
+import numpy as np
 from filelock import FileLock, Timeout
 from PIL import Image
 
-from whitecap.arrays import Mask, Photo
-from whitecap.datasets.class_files import classes_csv
+from whitecap.datasets.class_files import classes_csv, parse_classes
 from whitecap.datasets.classes import ClassTable
-from whitecap.datasets.mirror import MARKED, Mirror
-from whitecap.datasets.sample import Record, Sample
+from whitecap.datasets.images import opened
+from whitecap.datasets.journal import begin_sample, end_sample, remove_unfinished
+from whitecap.datasets.masks import DESCRIPTIONS
+from whitecap.datasets.mirror import SourceLayout
+from whitecap.datasets.provenance import marked_file
+from whitecap.datasets.records import RECORDS_FILE, RUN_FILE, Record, read_records, read_run, record_line
+from whitecap.datasets.sample import Sample
 from whitecap.datasets.sources import Source
 from whitecap.errors import WhitecapError
-from whitecap.files import PARTIAL, make_folder, whole_file, write_whole
+from whitecap.files import is_inside, make_folder, partial_path, whole_file, write_whole
 
-FORMAT = 1
-RUN_FILE, RECORDS_FILE, LOCK_FILE = "run.json", "samples.jsonl", ".lock"
+FORMAT = 2
+LOCK_FILE, CLASSES_FILE = ".lock", "classes.csv"
 # In the order of writing. Loaders list images, so an image comes last and always has its mask.
 PICTURES = {"condition": "conditions", "mask": "masks", "image": "images"}
-OUR_FILE = re.compile(r"[\w-]+-[0-9a-f]{12}-\d{3,}\.png(\.partial)?")
+
+
+class FileInTheWayError(WhitecapError):
+    """It fails one sample, not the run."""
 
 
 class OutputFolder:
     """`identity` is what must not differ between two runs into one folder."""
 
     def __init__(
-        self, path: Path, identity: Record, keep_conditions: bool = False, mirror: Mirror | None = None
+        self, path: Path, identity: Record, keep_conditions: bool = False, layout: SourceLayout | None = None
     ) -> None:
-        self.path, self._mirror = path, mirror
-        self._identity, self._keep_conditions = json.loads(json.dumps(identity)), keep_conditions
-        self._refuse_strangers()
-
-    def records(self) -> Iterator[Record]:
-        return read_records(self.path)
+        self.path = path
+        self._identity = json.loads(json.dumps(identity))
+        self._keep_conditions = keep_conditions
+        self._layout = layout
+        self._require_same_run()
 
     def finished(self) -> Iterator[Record]:
         """Failed samples are tried again, and so are those whose files were deleted."""
-        for record in self.records():
-            files = [self.path / record[kind] for kind in ("image", "mask") if record[kind]]
-            if record["status"] != "failed" and all(file.exists() for file in files):
+        for record in read_records(self.path):
+            if record["status"] != "failed" and self.has_files_of(record):
                 yield record
 
+    def has_files_of(self, record: Record) -> bool:
+        return all((self.path / record[kind]).exists() for kind in ("image", "mask") if record[kind])
+
     @contextmanager
-    def writing(self, facts: Record, classes: ClassTable) -> Iterator[None]:
+    def writing(self, facts: Record, shards: Record) -> Iterator[None]:
         make_folder(self.path)
         lock = FileLock(self.path / LOCK_FILE, timeout=0)
         try:
@@ -56,116 +65,148 @@ class OutputFolder:
         except Timeout:
             raise WhitecapError(f"Another run is writing to {self.path}. Wait, or choose another folder.") from None
         try:
-            self._refuse_strangers()
+            self._require_same_run()
             earlier = read_run(self.path) if (self.path / RUN_FILE).exists() else {}
-            self._write_run({**facts, "format": FORMAT, "seconds": earlier.get("seconds", {}), **self._identity})
-            write_whole(self.path / "classes.csv", classes_csv(classes).encode())
-            for name, text in self._mirror.table_files().items() if self._mirror else ():
-                write_whole(self.path / name, text.encode())
-            self._drop_unfinished()
+            carried = {"seconds": earlier.get("seconds", {}), "shards": earlier.get("shards", {}) | shards}
+            self._write_run({**facts, "format": FORMAT, **carried, **self._identity})
+            remove_unfinished(self.path)
+            self.compact_records(keep_failed=False)
+            self._write_class_tables(earlier)
             yield
         finally:
             lock.release()
 
-    def add(self, sample: Sample, source: Source) -> None:
-        files: dict[str, tuple[str, bytes]] = {}
-        for kind, folder in PICTURES.items() if sample.status == "kept" else ():
-            picture = getattr(sample, kind)
-            if picture is not None and (self._keep_conditions if kind == "condition" else not self._mirror):
-                files[kind] = f"{folder}/{sample.name}.png", _png(picture)
-        if self._mirror and sample.image is not None and sample.mask is not None:
-            files |= self._mirror.files(source, sample.variant, sample.image, sample.mask)
-        paths = {kind: path for kind, (path, _) in files.items()}
-        self.store(sample.record() | {"image": None, "mask": None} | paths, dict(files.values()))
+    def add(self, sample: Sample, source: Source) -> Sample:
+        """Returns the sample as it was recorded."""
+        files = self._files_of(sample, source)
+        paths = {"image": None, "mask": None} | {kind: path for kind, (path, _) in files.items()}
+        try:
+            self.store(sample.record() | paths, dict(files.values()))
+        except FileInTheWayError as error:
+            return self.add(sample.failed(str(error)), source)
+        return sample
 
     def store(self, record: Record, files: Mapping[str, bytes]) -> None:
-        for file in files:
-            if (self.path / file).exists() or ".." in Path(file).parts or Path(file).is_absolute():
-                raise WhitecapError(f"{record['source']} would overwrite {file}, or write outside {self.path}.")
+        new = {name: content for name, content in files.items() if not self._holds_already(name, content)}
         try:
-            for file, data in files.items():
-                make_folder((self.path / file).parent)
-                write_whole(self.path / file, data)
+            if new:
+                begin_sample(self.path, new)
+            for name, content in new.items():
+                make_folder((self.path / name).parent)
+                write_whole(self.path / name, content)
             with (self.path / RECORDS_FILE).open("ab") as log:
-                log.write(_line(record))
+                log.write(record_line(record))
                 log.flush()
                 os.fsync(log.fileno())
         except OSError:  # a full disk; after a kill, the next run does this
-            for file in reversed(list(files)):
-                (self.path / file).unlink(missing_ok=True)
+            remove_unfinished(self.path)
             raise
+        end_sample(self.path)
+
+    def compact_records(self, keep_failed: bool) -> None:
+        """Leaves the last record of each sample that was made more than once, and no torn line."""
+        left = Counter(record["name"] for record in read_records(self.path) if record["status"] != "failed")
+        if keep_failed and max(left.values(), default=1) == 1:
+            return
+        with whole_file(self.path / RECORDS_FILE) as log:
+            for record in read_records(self.path):
+                if record["status"] == "failed":
+                    is_wanted = keep_failed
+                else:
+                    left[record["name"]] -= 1
+                    is_wanted = left[record["name"]] == 0
+                if is_wanted:
+                    log.write(record_line(record))
 
     def add_seconds(self, by_stage: Mapping[str, float]) -> None:
         run = read_run(self.path)
         run["seconds"] |= {stage: round(run["seconds"].get(stage, 0) + more, 2) for stage, more in by_stage.items()}
         self._write_run(run)
 
+    def write_if_missing(self, name: str, content: bytes) -> None:
+        """For files that a user may have edited."""
+        if not (self.path / name).exists():
+            make_folder((self.path / name).parent)
+            write_whole(self.path / name, content)
+
+    def _files_of(self, sample: Sample, source: Source) -> dict[str, tuple[str, bytes]]:
+        """Each kind of picture's path and content."""
+        if sample.image is None or sample.mask is None:
+            return {}
+
+        def flat(kind: str, picture: np.ndarray, description: str = "") -> dict[str, tuple[str, bytes]]:
+            content = marked_file(Image.fromarray(picture), ".png", description)
+            return {kind: (f"{PICTURES[kind]}/{sample.name}.png", content)}
+
+        files = flat("condition", sample.condition) if self._keep_conditions and sample.condition is not None else {}
+        if self._layout:
+            return files | self._layout.files(source, sample.variant, sample.image, sample.mask)
+        return files | flat("mask", sample.mask, DESCRIPTIONS["ids"]) | flat("image", sample.image)
+
+    def _holds_already(self, name: str, content: bytes) -> bool:
+        """A file that lost its record, or its partner, is taken back if it is the picture that was just made."""
+        path = self.path / name
+        if not is_inside(name):
+            raise WhitecapError(f"{name} would be written outside {self.path}.")
+        if not os.path.lexists(path):
+            return False
+        try:
+            with opened(path) as present, Image.open(io.BytesIO(content)) as made:
+                if np.array_equal(np.asarray(present), np.asarray(made)):
+                    return True
+        except WhitecapError:
+            pass
+        raise FileInTheWayError(
+            f"{path} is there already, and is not the picture that this run made. It was left as it is. "
+            f"Put back its sample's other file and its line in {RECORDS_FILE}, or move it away to have it made again."
+        )
+
     def _write_run(self, run: Record) -> None:
         write_whole(self.path / RUN_FILE, json.dumps(run, indent=1).encode())
 
-    def _refuse_strangers(self) -> None:
+    def _write_class_tables(self, earlier: Record) -> None:
+        path, table = self.path / CLASSES_FILE, self._identity["settings"]["classes"].encode()
+        if not path.exists() or (earlier and path.read_bytes() == earlier["settings"]["classes"].encode()):
+            write_whole(path, table)
+        for name, text in self._layout.table_files().items() if self._layout else ():
+            self.write_if_missing(name, text.encode())
+
+    def _require_same_run(self) -> None:
         if not (self.path / RUN_FILE).exists():
-            harmless = {LOCK_FILE, RUN_FILE + PARTIAL, ".DS_Store", "lost+found"}
+            harmless = {LOCK_FILE, partial_path(self.path / RUN_FILE).name, ".DS_Store", "lost+found"}
             if self.path.is_file() or {path.name for path in self.path.glob("*")} - harmless:
                 raise WhitecapError(f"{self.path} holds other files. Choose a new or empty folder for the output.")
             return
-        try:
-            stored = read_run(self.path)
-            later = stored["format"] > FORMAT
-            found = {"bundle": stored["bundle"], **stored["settings"]}
-        except (ValueError, KeyError, TypeError):
-            raise WhitecapError(f"{self.path} holds other files: its {RUN_FILE} is not Whitecap's.") from None
-        if not (self.path / RECORDS_FILE).exists() and any(self.path.glob("*/*")):
-            raise WhitecapError(f"{self.path} has lost its {RECORDS_FILE}, without which its samples would be removed.")
-        if later:
+        stored = read_run(self.path)
+        if stored["format"] > FORMAT:
             raise WhitecapError(f"{self.path} was written by a later Whitecap. Upgrade this one.")
+        if not (self.path / RECORDS_FILE).exists() and any(self.path.glob("*/*")):
+            raise WhitecapError(f"{self.path} has lost its {RECORDS_FILE}. Put it back, or choose another folder.")
+        found = {"bundle": stored["bundle"], **stored["settings"]}
         for key, wanted in {"bundle": self._identity["bundle"], **self._identity["settings"]}.items():
-            if found.get(key) != wanted:
+            if not (self._has_same_classes(found[key], wanted) if key == "classes" else found.get(key) == wanted):
                 raise WhitecapError(
                     f"{self.path} holds a run that differs in its {key}. Choose another folder, "
                     f"or resume with the settings in its {RUN_FILE}."
                 )
 
-    def _drop_unfinished(self) -> None:
-        """Only files with names that a run gives are deleted. Whatever else users put here stays."""
-        recorded: set[str | None] = set()
-        with whole_file(self.path / RECORDS_FILE) as log:
-            for record in self.finished():
-                recorded.update(record.get(kind) for kind in PICTURES)
-                log.write(_line(record))
-        mirrors = self._identity["settings"]["layout"] == "source"
-        patterns = ["**/*"] if mirrors else [f"{folder}/*" for folder in PICTURES.values()]
-        for path in [path for pattern in patterns for path in self.path.glob(pattern)]:
-            is_ours = OUR_FILE.fullmatch(path.name) or (mirrors and MARKED.search(path.name))
-            if is_ours and path.is_file() and path.relative_to(self.path).as_posix() not in recorded:
-                path.unlink()
+    def _has_same_classes(self, stored_text: str, wanted_text: str) -> bool:
+        """A class without a role is in no sample yet, so it may still be given one."""
+        stored, wanted = parse_classes(stored_text), parse_classes(wanted_text)
+        if any(one.is_background and one.role == "ignore" for one in set(stored) - set(wanted)):
+            raise WhitecapError(
+                f"{self.path} was made with 'background' as its ignore class, so its samples label doubtful pixels "
+                "as background. Choose a new folder. Only if your training ignores background, go on with this "
+                f"one by passing --classes {self.path / CLASSES_FILE}"
+            )
+        open_ids = {one.id for one in stored if not one.role}
+        return all(one.id in open_ids for one in set(stored) ^ set(wanted))
 
 
-def read_run(folder: Path) -> Record:
-    run: Record = json.loads((folder / RUN_FILE).read_bytes())
-    return run
+def stored_classes(folder: Path) -> ClassTable | None:
+    """The table that the folder's samples were made with, if it holds a run."""
+    return parse_classes(read_run(folder)["settings"]["classes"]) if (folder / RUN_FILE).exists() else None
 
 
-def read_records(folder: Path) -> Iterator[Record]:
-    """A last line that a power cut tore is no record."""
-    path = folder / RECORDS_FILE
-    if not path.exists():
-        return
-    with path.open("rb") as log:
-        for number, line in enumerate(log, 1):
-            try:
-                yield json.loads(line)
-            except ValueError:
-                if line.strip() and log.read().strip():
-                    raise WhitecapError(f"Line {number} of {path} is damaged. Mend or delete that line.") from None
-
-
-def _line(record: Record) -> bytes:
-    return json.dumps(record).encode() + b"\n"
-
-
-def _png(picture: Photo | Mask) -> bytes:
-    file = io.BytesIO()
-    # Higher levels take several times as long on a photo, for a file that is a tenth smaller.
-    Image.fromarray(picture).save(file, "PNG", compress_level=1)
-    return file.getvalue()
+def identity_of(bundle_digest: str, classes: ClassTable, settings: Record) -> Record:
+    return {"bundle": bundle_digest, "settings": settings | {"classes": classes_csv(classes)}}

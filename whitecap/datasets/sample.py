@@ -2,14 +2,14 @@
 
 import hashlib
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import PurePosixPath
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from whitecap.arrays import Mask, Photo
+from whitecap.datasets.records import Record
 
 Status = Literal["kept", "rejected", "failed"]
-Record = dict[str, Any]
 
 
 class TurnedDown(NamedTuple):
@@ -35,6 +35,9 @@ class Sample:
     mask: Mask | None = None
     condition: Photo | None = None
     turned_down: tuple[TurnedDown, ...] = ()  # pictures that the check refused on the way
+
+    def failed(self, reason: str) -> "Sample":
+        return replace(self, status="failed", reason=reason, image=None, mask=None)
 
     def record(self) -> Record:
         fields = ("name", "source", "variant", "status", "reason", "seed", "prompt", "plan", "seconds", "scores")

@@ -27,7 +27,8 @@ MATMUL = f"""{HEADER} Int8MatMul (x, weight, weight_steps) => (product) {{
 CONV = f"""{HEADER} Int8Conv <pads, strides, margins, tap_rows, tap_columns> (x, weight, weight_steps, bias) => (y) {{
     bytes, step, zero = DynamicQuantizeLinear(x)
     by_pixel = Transpose <perm = [0, 2, 3, 1]> (bytes)
-    pads = Constant <value_ints: ints = @pads> ()
+    listed_pads = Constant <value_ints: ints = @pads> ()
+    pads = Identity(listed_pads)  # ONNX Runtime 1.22 infers a scalar for a list that Pad reads directly
     padded = Pad(by_pixel, pads, zero)
 
     sides = Shape <start = 1, end = 3> (padded)

@@ -14,7 +14,7 @@ from whitecap.engines.graph import Graph, Profile, Shape
 from whitecap.engines.tensorrt_library import RTX
 from whitecap.errors import WhitecapError
 from whitecap.files import sha256_of, write_whole
-from whitecap.progress import Progress, track
+from whitecap.progress import Progress, log, track
 
 ShapeRange = tuple[dict[str, Shape], dict[str, Shape]]  # each input's least and greatest shape
 
@@ -89,6 +89,8 @@ class EngineCache:
         with FileLock(self.folder / ".lock"):  # jobs that share a bundle build it once
             pending = self.pending(graphs, profiles)
             for graph in track([g for g in graphs if g.label in pending], "Building engines", progress):
+                if is_damaged(self.engine_file(graph)):
+                    log.warning("%s is damaged, so it is built again.", self.engine_file(graph))
                 self._build(graph, pending[graph.label], workspace_bytes)
 
     def _provenance_file(self, graph: Graph) -> Path:
@@ -131,6 +133,18 @@ class EngineCache:
             cost=BuildCost.model_validate_json(child.stdout.splitlines()[-1]),
         )
         write_whole(self._provenance_file(graph), provenance.model_dump_json().encode())
+
+
+def is_damaged(engine_file: Path) -> bool:
+    """Whether an engine that was built no longer matches its provenance, or that cannot be read."""
+    try:
+        stored = Provenance.model_validate_json(engine_file.with_suffix(".json").read_bytes())
+        status = engine_file.stat()
+    except FileNotFoundError:
+        return False
+    except ValidationError:
+        return True
+    return stored.engine_digest != _digest(engine_file, status.st_ino, status.st_ctime_ns)
 
 
 @lru_cache

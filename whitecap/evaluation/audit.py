@@ -8,7 +8,7 @@ import numpy as np
 from whitecap.bundle import Bundle
 from whitecap.datasets.dataset import Dataset
 from whitecap.datasets.sample import Status
-from whitecap.datasets.sources import Source, read_mask, read_photo
+from whitecap.datasets.sources import Source
 from whitecap.errors import WhitecapError
 from whitecap.progress import Progress, track
 from whitecap.recipes.schema import GenerateRecipe
@@ -27,9 +27,9 @@ class Score:
 
 class Audit(Iterator[Score]):
     def __init__(self, bundle: Bundle, dataset: Dataset, reference: Dataset, engine: str, progress: Progress) -> None:
-        recipe, self._table = bundle.manifest.recipe, dataset.ready_classes()
+        recipe, self._dataset = bundle.manifest.recipe, dataset
         words = recipe.check.obstacles if isinstance(recipe, GenerateRecipe) else recipe.filter.obstacles
-        self._checker = Checker(bundle, self._table, reference, recipe.check, words)
+        self._checker = Checker(bundle, dataset.ready_classes(), reference, recipe.check, words)
         self.judges = self._checker.judges()
         require_a_judge(self.judges)
         self.networks = open_networks(bundle, engine)
@@ -42,7 +42,7 @@ class Audit(Iterator[Score]):
 
     def _score(self, source: Source) -> Score:
         try:
-            mask, photo = read_mask(source, self._table), read_photo(source)
+            mask, photo = self._dataset.read_mask(source), self._dataset.read_photo(source)
             if photo is None:
                 raise WhitecapError(f"{source.name} has no photo.")
             checked = self._checker(photo, mask, np.ones(mask.shape, bool))

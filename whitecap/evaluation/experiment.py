@@ -11,8 +11,8 @@ from PIL import Image
 from whitecap.arrays import Floats, Mask, enlarged
 from whitecap.datasets.classes import ClassTable
 from whitecap.datasets.dataset import Dataset
-from whitecap.datasets.output import RECORDS_FILE, read_records
-from whitecap.datasets.sources import Source, read_mask, read_photo
+from whitecap.datasets.records import RECORDS_FILE, read_records
+from whitecap.datasets.sources import Source
 from whitecap.engines.networks import Networks
 from whitecap.errors import WhitecapError
 from whitecap.evaluation.classical import augmented
@@ -21,11 +21,9 @@ from whitecap.evaluation.statistics import Estimate
 from whitecap.progress import Progress, track
 from whitecap.runtime.check.features import WHOLE, on_grid, patch_features, view
 from whitecap.runtime.check.head import Head, Patches, fit_head
-from whitecap.runtime.check.reference import spread
 from whitecap.runtime.check.review import WATERS, class_indices, class_ious, confusion
 from whitecap.runtime.filters import UNSEEN
 from whitecap.runtime.layout import DRAWN_ROLES
-from whitecap.runtime.survey import source_digest
 
 REAL_ONLY, CLASSICAL = "real only", "+ classical"
 MOST_TEST_PAIRS = 200
@@ -45,18 +43,22 @@ class Evaluation:
 @dataclass(frozen=True)
 class Pairs:
     sources: list[Source]
-    table: ClassTable
+    dataset: Dataset
 
     @classmethod
     def of(cls, dataset: Dataset, most: int, name: str) -> "Pairs":
-        if not (sources := [source for source in dataset.sources if source.photo is not None]):
-            raise WhitecapError(f"{name} holds no mask with a photo.")
-        return cls(spread(sources, most), dataset.ready_classes())
+        if not (sources := dataset.whole_pairs(most)):
+            raise WhitecapError(f"{name} holds no mask with a photo that can be read.")
+        return cls(sources, dataset)
+
+    @property
+    def table(self) -> ClassTable:
+        return self.dataset.ready_classes()
 
     def read(self, row: int, names: Sequence[str]) -> tuple[Image.Image, Mask]:
         """On the grid, with the mask as indices into `names`."""
         source = self.sources[row]
-        mask, photo = read_mask(source, self.table), read_photo(source)
+        mask, photo = self.dataset.read_mask(source), self.dataset.read_photo(source)
         assert photo is not None
         return view(Image.fromarray(photo), None, WHOLE), class_indices(on_grid(mask), self.table, names)
 
@@ -68,8 +70,8 @@ def refuse_leaks(train: Dataset, generated: Sequence[Path], test: Dataset) -> No
         mask, _, photo = digest.partition("-")
         return {f"{mask} {Path(name).name}", photo} - {""}
 
-    tested = {mark: source.name for source in test.sources for mark in marks(source.name, source_digest(source))}
-    used = {"--train": [(source.name, source_digest(source)) for source in train.sources]}
+    tested = {mark: source.name for source in test.sources for mark in marks(source.name, source.digest())}
+    used = {"--train": [(source.name, source.digest()) for source in train.sources]}
     for folder in generated:
         if not (folder / RECORDS_FILE).exists():
             raise WhitecapError(f"{folder} has no {RECORDS_FILE}, so its sources cannot be told from the test frames.")

@@ -11,14 +11,12 @@ from PIL import Image
 from whitecap.arrays import Floats
 from whitecap.datasets.dataset import Dataset
 from whitecap.datasets.sample import Sample
-from whitecap.datasets.sources import read_photo
 from whitecap.errors import WhitecapError
 from whitecap.evaluation.statistics import Estimate
 from whitecap.progress import Progress
 from whitecap.recipes.schema import GenerateRecipe
 from whitecap.runtime.check.checker import Checker, require_a_judge
 from whitecap.runtime.check.features import patch_features
-from whitecap.runtime.check.reference import spread
 from whitecap.runtime.method import Pace
 from whitecap.runtime.plans import Plan
 from whitecap.runtime.survey import Survey
@@ -88,7 +86,7 @@ class Bench:
 
     def __init__(self, workshop: Workshop, dataset: Dataset) -> None:
         self._workshop, recipe = workshop, workshop.recipe
-        self._real = spread([source for source in dataset.sources if source.photo is not None], REAL_PHOTOS)
+        self._real = dataset.whole_pairs(REAL_PHOTOS)
         if not self._real or not workshop.bundle.manifest.models.checker:
             raise WhitecapError("`tune` compares samples with real photos. It needs some, and a bundle with a checker.")
         self._checker = None  # repainting has been judged by the time it gives a sample
@@ -101,7 +99,7 @@ class Bench:
     def start(self, progress: Progress) -> None:
         if self._checker:
             self._checker.start(self._workshop.networks, progress)
-        rng, photos = np.random.default_rng(0), map(read_photo, self._real)
+        rng, photos = np.random.default_rng(0), map(self._workshop.dataset.read_photo, self._real)
         views = (patch_features(self._workshop.networks, Image.fromarray(one)) for one in photos if one is not None)
         self._real_patches = np.concatenate(
             [rng.choice(_unit_rows(view), REAL_PATCHES, replace=False) for view in views]

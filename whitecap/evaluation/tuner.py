@@ -9,12 +9,12 @@ import numpy as np
 
 from whitecap.bundle import Bundle
 from whitecap.datasets.dataset import Dataset
+from whitecap.datasets.sources import spread
 from whitecap.engines.base import OutOfDeviceMemoryError
 from whitecap.errors import WhitecapError
 from whitecap.evaluation.plan_trials import FEWEST_SOURCES, Bench, Trials
 from whitecap.progress import Progress
 from whitecap.runtime.building import build_missing, int8_build_seconds
-from whitecap.runtime.check.reference import spread
 from whitecap.runtime.method import Pace
 from whitecap.runtime.plans import ADD_ONS, EXACT, PLANS, Plan
 from whitecap.runtime.settings import Settings, seconds_in
@@ -45,7 +45,7 @@ class Tuner:
         self._began, self._limit = settings.began, seconds_in(settings.budget)
         # Masks alone, so that no pasted pixel takes part in a comparison of generators.
         sources = [replace(one, photo=None) if generates else one for one in spread(dataset.sources, WINDOW)]
-        surveys = [one for one in survey(sources, self.workshop.source_classes) if not one.fault]
+        surveys = [one for one in survey(dataset, sources) if not one.fault]
         if len(surveys) < FEWEST_SOURCES:
             raise WhitecapError(f"`tune` needs at least {FEWEST_SOURCES} readable sources, and found {len(surveys)}.")
         self._surveys = [surveys[index] for index in np.random.default_rng(0).permutation(len(surveys))]

@@ -24,7 +24,7 @@ from whitecap.exporter.eager import Tracer
 from whitecap.exporter.hub import Checkpoint, NotFetchedError, quieten_libraries
 from whitecap.exporter.onnx_writer import describe, write_graph
 from whitecap.exporter.own_segmenter import adopt_segmenter
-from whitecap.files import PARTIAL, sha256_of, sync_folder
+from whitecap.files import partial_path, sha256_of, sync_folder
 from whitecap.progress import Progress, track
 from whitecap.recipes import STARTERS
 from whitecap.recipes.schema import Models, Recipe
@@ -130,7 +130,7 @@ def _staged(out: Path) -> Iterator[Path]:
         holds = "a bundle" if (out / MANIFEST).exists() else "other files"
         raise WhitecapError(f"{out} already holds {holds}. Choose a new folder, or delete it first.")
     out = out.resolve()
-    folder = out.with_name(f".{out.name}{PARTIAL}")
+    folder = partial_path(out)
     shutil.rmtree(folder, ignore_errors=True)  # what a killed export left
     try:
         for part in ("graphs", "proofs", "tokenizers"):

@@ -18,7 +18,7 @@ from whitecap.errors import WhitecapError
 from whitecap.exporter.checkpoints import Diffusion, load_diffusion
 from whitecap.exporter.hub import quieten_libraries
 from whitecap.exporter.training_set import Batch, TrainingSet, usable_pairs
-from whitecap.files import PARTIAL, whole_file, write_whole
+from whitecap.files import partial_path, whole_file, write_whole
 from whitecap.progress import Progress
 from whitecap.recipes.schema import GenerateRecipe, Models, Sampler
 from whitecap.runtime.autoencoder import to_photo
@@ -56,7 +56,7 @@ def finetune_controlnet(
 ) -> dict[int, float]:
     quieten_libraries()
     table = dataset.ready_classes()
-    surveys = usable_pairs(dataset, table)
+    surveys = usable_pairs(dataset)
     identity = asdict(training) | {"steps": None, "save_every": None, "models": models.model_dump_json()}
     identity |= {"sizes": list(recipe.sizes), "classes": classes_csv(table)}
     identity["dataset"] = hashlib.sha256("".join(one.digest for one in surveys).encode()).hexdigest()
@@ -64,7 +64,7 @@ def finetune_controlnet(
 
     accelerator = Accelerator(mixed_precision=_mixed_precision())
     diffusion = load_diffusion(recipe.method, models)
-    data = TrainingSet(surveys, table, recipe, diffusion, accelerator.device, progress)
+    data = TrainingSet(surveys, dataset, recipe, diffusion, accelerator.device, progress)
     trainer = Trainer(diffusion, data, training, accelerator)
     losses: dict[int, float] = trainer.restore(state) if state else {0: trainer.held_out_loss()}
     for step in range(max(losses) + 1, training.steps + 1):
@@ -191,7 +191,7 @@ def _mixed_precision() -> str:
 
 def _stored_state(out: Path, identity: dict[str, Any]) -> dict[str, Any] | None:
     if not (out / STATE_FILE).exists():
-        ours = {"samples", STATE_FILE + PARTIAL}  # what a kill during the first save leaves
+        ours = {"samples", partial_path(out / STATE_FILE).name}  # what a kill during the first save leaves
         if out.is_file() or any(path.name not in ours for path in out.glob("*")):
             raise WhitecapError(f"{out} holds other files. Choose a new or empty folder for the ControlNet.")
         return None

@@ -12,9 +12,7 @@ from PIL import Image
 from torch.nn import functional
 
 from whitecap.arrays import CELL, Size
-from whitecap.datasets.classes import ClassTable
 from whitecap.datasets.dataset import Dataset
-from whitecap.datasets.sources import read_mask, read_photo
 from whitecap.errors import WhitecapError
 from whitecap.exporter.checkpoints import Diffusion
 from whitecap.progress import Progress, track
@@ -42,12 +40,12 @@ class Batch:
     text: torch.Tensor
 
 
-def usable_pairs(dataset: Dataset, table: ClassTable) -> list[Survey]:
+def usable_pairs(dataset: Dataset) -> list[Survey]:
     """Read before any model is, so that a bad file stops the training at once."""
-    surveys = survey([source for source in dataset.sources if source.photo is not None], table)
+    surveys = survey(dataset, [source for source in dataset.sources if source.photo is not None])
     if fault := next((one.fault for one in surveys if one.fault), None):
         raise fault
-    drawn = {one.id for one in table.with_role(*DRAWN_ROLES)}
+    drawn = {one.id for one in dataset.ready_classes().with_role(*DRAWN_ROLES)}
     usable = [one for one in surveys if one.class_ids & drawn]
     if len(usable) < 2:
         raise WhitecapError(f"Fine-tuning needs at least two masks with photos, and found {len(usable)}.")
@@ -59,12 +57,13 @@ class TrainingSet:
     def __init__(
         self,
         surveys: Sequence[Survey],
-        table: ClassTable,
+        dataset: Dataset,
         recipe: GenerateRecipe,
         models: Diffusion,
         device: torch.device,
         progress: Progress,
     ) -> None:
+        table = dataset.ready_classes()
         ((usual, _),) = Counter(one.size for one in surveys).most_common(1)
         size = nearest_in_aspect(usual, [*map(Size.parse, recipe.sizes)])
         present = frozenset[int]().union(*(one.class_ids for one in surveys))
@@ -77,7 +76,7 @@ class TrainingSet:
         vae, self.pairs = models.vae.to(device), list[Pair]()
         for found in track(surveys, "Encoding photos", progress):
             # Small objects stay in the condition, since they are in the photo.
-            layout = lay_out(read_mask(found.source, table), read_photo(found.source), table, size, 0)
+            layout = lay_out(dataset.read_mask(found.source), dataset.read_photo(found.source), table, size, 0)
             assert layout.photo is not None
             pixels = torch.from_numpy(to_signed(layout.photo))[None].to(device)
             latent = vae.encode(pixels).latent_dist.mean[0].cpu() * vae.config.scaling_factor

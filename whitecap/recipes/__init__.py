@@ -89,6 +89,8 @@ def _merge(below: Table, above: Table) -> Table:
     for key in below.keys() & above.keys():
         if isinstance(below[key], dict) and isinstance(above[key], dict):
             merged[key] = _merge(below[key], above[key])
+    if "id" in below and "id" not in above and above.get("name", below.get("name")) != below.get("name"):
+        del merged["id"]  # it was another surface's
     return merged
 
 

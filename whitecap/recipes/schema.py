@@ -1,8 +1,8 @@
 """What a recipe may say. The values themselves live in the TOML files beside this one."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_serializer, model_validator
 
 from whitecap.arrays import Size
 
@@ -77,6 +77,7 @@ class Prompt(Section):
 
 class Surface(Section):
     name: Phrase
+    id: int | None = Field(None, ge=0, le=255)  # None is a free one that follows from the name
     prompt: str
     negative: str
     min_region: Share
@@ -89,6 +90,11 @@ class Surface(Section):
         if self.candidates > self.max_candidates:
             raise ValueError("candidates must not exceed max_candidates")
         return self
+
+    @model_serializer(mode="wrap")
+    def _without_unset_id(self, serialise: Any) -> Any:
+        """Output folders and tunings know their recipe by its dump, so a key that is not used must not change it."""
+        return {key: value for key, value in serialise(self).items() if value is not None}
 
 
 class Landscape(Section):

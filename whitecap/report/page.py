@@ -7,9 +7,8 @@ import jinja2
 import numpy as np
 
 from whitecap.arrays import Floats
-from whitecap.datasets.class_files import read_classes
-from whitecap.datasets.output import read_records, read_run
-from whitecap.datasets.sample import Record
+from whitecap.datasets.class_files import parse_classes
+from whitecap.datasets.records import Record, read_records, read_run
 from whitecap.files import write_whole
 from whitecap.report.previews import overlay_colours, read_previews
 from whitecap.report.summary import Summary
@@ -34,11 +33,12 @@ def write_report(folder: Path) -> None:
         if len(traces) < MOST_TRACES and record.get("s", [None])[0] is not None:
             traces.append(record)
 
-    table = read_classes(folder / "classes.csv")
+    run = read_run(folder)
+    table = parse_classes(run["settings"]["classes"])
     colours = {table[class_id].name: f"#{bytes(colour).hex()}" for class_id, colour in overlay_colours(table).items()}
     template = jinja2.Template(Path(__file__).with_name("page.html").read_text("utf-8"), autoescape=True)
     page = template.render(
-        run=read_run(folder),
+        run=run,
         summary=summary,
         colours=colours,
         previews=[preview | {"record": shown[preview["name"]]} for preview in previews if shown[preview["name"]]],

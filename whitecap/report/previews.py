@@ -11,7 +11,8 @@ from PIL import Image
 
 from whitecap.arrays import Mask, Photo, Size, resize_mask
 from whitecap.datasets.classes import ClassTable, Colour
-from whitecap.datasets.sample import Record, Sample
+from whitecap.datasets.records import Record
+from whitecap.datasets.sample import Sample
 
 FILE = ".previews.jsonl"
 MOST = 120  # kept ones, and as many rejected; this bounds the report's size

@@ -8,26 +8,33 @@ from dataclasses import replace
 from whitecap.arrays import Photo
 from whitecap.datasets.classes import ClassTable
 from whitecap.datasets.output import OutputFolder
-from whitecap.datasets.sample import Record, Sample
+from whitecap.datasets.records import Record
+from whitecap.datasets.sample import Sample
 from whitecap.datasets.sources import Source
 from whitecap.report.page import write_report
 from whitecap.report.previews import Previews, colour_signature
+from whitecap.report.summary import Summary
 
 Store = Callable[[Sample, Source, Photo | None], None]  # with the source's photo, already read
 
 
 @contextmanager
 def recording(
-    output: OutputFolder, facts: Record, classes: ClassTable, seconds: Callable[[], Mapping[str, float]]
+    output: OutputFolder,
+    facts: Record,
+    shards: Record,
+    classes: ClassTable,
+    summary: Summary,
+    seconds: Callable[[], Mapping[str, float]],
 ) -> Iterator[Store]:
     """At most one sample waits to be written. A failure to write it is raised at the next, or at the end."""
-    with output.writing(facts, classes), ThreadPoolExecutor(1) as thread:
+    with output.writing(facts, shards), ThreadPoolExecutor(1) as thread:
         previews, pending = Previews(output.path, classes), list[Future[None]]()
 
         def write(sample: Sample, source: Source, photo: Photo | None) -> None:
             previews.add(sample, photo)
             colours = {} if sample.image is None else {"colours": colour_signature(sample.image)}
-            output.add(replace(sample, details=sample.details | colours), source)
+            summary.add(output.add(replace(sample, details=sample.details | colours), source).record())
 
         def wait() -> None:
             while pending:
@@ -41,5 +48,6 @@ def recording(
             yield store
         finally:  # a run that is cut short has a report too
             wait()
+            output.compact_records(keep_failed=True)
             output.add_seconds(seconds())
             write_report(output.path)

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
-from whitecap.datasets.sample import Record
+from whitecap.datasets.records import Record
 
 
 @dataclass

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from whitecap.arrays import Size
 from whitecap.datasets.masks import UnknownLabelError
-from whitecap.datasets.sample import Record
+from whitecap.datasets.records import Record
 from whitecap.datasets.sources import Source
 from whitecap.errors import WhitecapError
 from whitecap.runtime.survey import WINDOW, Survey, most_useful_first, survey
@@ -70,7 +70,7 @@ class Backlog:
     def _window(self, start: int) -> list[Survey]:
         if start not in self._windows:
             began = time.monotonic()
-            surveys = survey(self._sources[start : start + WINDOW], self._workshop.source_classes)
+            surveys = survey(self._workshop.dataset, self._sources[start : start + WINDOW])
             self._survey_seconds = time.monotonic() - began
             for one in surveys:
                 if not one.fault and self._digests.get(one.source.name, one.digest) != one.digest:

@@ -7,7 +7,7 @@ import numpy as np
 
 from whitecap.arrays import Floats, Photo, Region, Size
 from whitecap.bundle import Manifest
-from whitecap.datasets.sample import Record
+from whitecap.datasets.records import Record
 from whitecap.engines.networks import Networks
 from whitecap.recipes.schema import RepaintRecipe
 from whitecap.runtime.autoencoder import SMALL_DECODER

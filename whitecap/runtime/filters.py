@@ -30,7 +30,8 @@ class Vocabulary:
         """`fixed` is the class list of a segmenter that takes no other words."""
         roles = {one.phrase: one.role for one in table} | dict.fromkeys(map(readable, obstacle_words), "object")
         if fixed is None:
-            words = tuple(word for word, role in roles.items() if role != "ignore")
+            vague = {one.phrase for one in table if one.is_background}  # no picture looks like it
+            words = tuple(word for word, role in roles.items() if role not in ("", "ignore") and word not in vague)
         else:
             words = tuple(map(readable, fixed))
             # Whatever nobody has called harmless is an obstacle.

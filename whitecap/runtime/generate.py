@@ -7,8 +7,10 @@ import numpy as np
 
 from whitecap.arrays import CELL, Floats, Photo, Size
 from whitecap.bundle import Bundle
+from whitecap.datasets.classes import ClassTable
 from whitecap.datasets.dataset import Dataset
-from whitecap.datasets.sample import Record, Sample, TurnedDown
+from whitecap.datasets.records import Record
+from whitecap.datasets.sample import Sample, TurnedDown
 from whitecap.engines.networks import Networks
 from whitecap.progress import Progress
 from whitecap.recipes.schema import GenerateRecipe
@@ -43,9 +45,15 @@ class Brief:
 
 class Generator:
     def __init__(
-        self, bundle: Bundle, recipe: GenerateRecipe, dataset: Dataset, sizes: list[Size], settings: Settings
+        self,
+        bundle: Bundle,
+        recipe: GenerateRecipe,
+        dataset: Dataset,
+        classes: ClassTable,
+        sizes: list[Size],
+        settings: Settings,
     ) -> None:
-        self.classes = dataset.ready_classes()
+        self.classes = classes
         self._manifest, self._recipe, self._sizes = bundle.manifest, recipe, sizes
         self._tokenizer = Tokenizer(bundle.folder / TEXT_TOKENIZER)
         self._admitted: set[frozenset[int]] = set()

@@ -1,12 +1,26 @@
 """`doctor`'s look at a bundle: what is still to build, and whether it fits in memory."""
 
-from whitecap.bundle import Bundle
+from pathlib import Path
+
+from whitecap.bundle import ADDED_SIZES, Bundle
 from whitecap.engines.diagnosis import free_bytes_for
+from whitecap.engines.tensorrt_cache import is_damaged
 from whitecap.engines.tensorrt_engine import TensorRTEngine
 from whitecap.errors import Finding
 from whitecap.runtime.building import RELEASED_EARLY, open_networks, peak_bytes, pending_builds
+from whitecap.runtime.check.fitting import HEADS_FOLDER, read_head
+from whitecap.runtime.tuned import Tuning
 
 WORKING_BYTES = {"tensorrt": 1400, "cuda": 8000, "cpu": 12000}  # for each pixel, roughly
+
+
+def damaged_caches(bundle: Bundle) -> list[Path]:
+    damaged = [path for path in bundle.folder.glob(f"{HEADS_FOLDER}/*.npz") if read_head(path) is None]
+    damaged += [path for path in bundle.folder.glob("tuning/*.json") if Tuning.read(path) is None]
+    damaged += [path for path in bundle.folder.glob("engines/*/*.engine") if is_damaged(path)]
+    if bundle.added_sizes() is None:
+        damaged.append(bundle.folder / ADDED_SIZES)
+    return sorted(damaged)
 
 
 def examine_bundle(bundle: Bundle, engine: str) -> list[Finding]:
@@ -24,8 +38,12 @@ def examine_bundle(bundle: Bundle, engine: str) -> list[Finding]:
     fits, room = free is None or needed <= free, "" if free is None else f", and {free / 1e9:.1f} GB is free"
     fix = "" if fits else "Stop other programs, or export at a smaller --size."
     build = f"Before leaving port: whitecap build {bundle.folder}" if pending else ""
+    state = "whole"
+    if damaged := [path.relative_to(bundle.folder).as_posix() for path in damaged_caches(bundle)]:
+        state = f"damaged in {', '.join(damaged)}"
+        build = f"`run` makes engines and heads again, and `tune` a tuning. {build}".strip()
     return [
-        Finding("Bundle", f"whole; {len(pending)} engines still to build", build),
+        Finding("Bundle", f"{state}; {len(pending)} engines still to build", build),
         Finding(
             "Fit", f"{'fits' if fits else 'does not fit'}: it needs about {needed / 1e9:.1f} GB{room}", fix, not fits
         ),

@@ -1,5 +1,6 @@
 """The method `repaint`: a new surface on the ground of an existing photo."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -35,7 +36,7 @@ def choose_ground(mask: Mask, table: ClassTable, surface: Surface, rng: np.rando
     for class_id, share in table.shares(mask).items():
         if (one := table[class_id]).role == "ground" and one.phrase != readable(surface.name):
             shares[one.phrase] = shares.get(one.phrase, 0) + share
-    markings = [name for name in shares if "marking" in name or "crossing" in name]
+    markings = [name for name in shares if re.search("marking|mkgs|crossing", name)]
     surfaces = [str(name) for name in rng.permutation([name for name in shares if name not in markings])]
     for count in range(rng.binomial(len(surfaces), 0.5) or 1, len(surfaces) + 1):
         chosen = surfaces[:count]
@@ -48,13 +49,19 @@ def choose_ground(mask: Mask, table: ClassTable, surface: Surface, rng: np.rando
 
 class Repainter:
     def __init__(
-        self, bundle: Bundle, recipe: RepaintRecipe, dataset: Dataset, sizes: list[Size], settings: Settings
+        self,
+        bundle: Bundle,
+        recipe: RepaintRecipe,
+        dataset: Dataset,
+        classes: ClassTable,
+        sizes: list[Size],
+        settings: Settings,
     ) -> None:
         if all(source.photo is None for source in dataset.sources):
             raise WhitecapError("Repainting needs photos, and only masks were found. Name the photos with --images.")
-        name, classes = recipe.surface.name, dataset.ready_classes()
-        self.classes = classes if classes.named(name) else classes.plus(name, "ground")
-        self._surface = self.classes.named(name) or self.classes.classes[-1]
+        surface = classes.named(recipe.surface.name)
+        assert surface is not None
+        self.classes, self._surface = classes, surface
         self._manifest, self._recipe, self._sizes = bundle.manifest, recipe, sizes
         self._tokenizer = Tokenizer(bundle.folder / TEXT_TOKENIZER)
         check_recipe_prompts(recipe, self._tokenizer)
@@ -93,6 +100,8 @@ class Repainter:
         if not ground:
             return task.skipped(f"less than {surface.min_region:.0%} of the photo is ground")
         stencil = Stencil(np.isin(task.mask, [one.id for one in self.classes if one.phrase in ground]), surface.blend)
+        if not stencil.core.any():
+            return task.skipped(f"the ground is too thin to hold any {surface.name} inside its blended edge")
         vegetation = self.classes.where(task.mask, "vegetation") & (self._recipe.landscape is not None)
         return Job(task, task.photo, ground, stencil, vegetation, self.size_for(Size.of(task.photo)))
 
@@ -116,4 +125,6 @@ class Repainter:
             faults = ", ".join(sorted({one.reason.partition(":")[0] for one in lost}))
             return replace(sample, status="rejected", reason=f"all {len(candidates)} candidates lost: {faults}")
         label = np.where(job.stencil.band | winner.verdict.doubtful, np.uint8(self.classes.ignore_id), label)
+        if not (label[job.stencil.region] == self._surface.id).any():
+            return replace(sample, status="rejected", reason=f"no pixel was confirmed as {self._surface.name}")
         return replace(sample, image=winner.image, mask=label, scores=winner.verdict.scores)

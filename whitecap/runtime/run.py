@@ -1,5 +1,6 @@
 """A run: sources in, samples out, one batch at a time."""
 
+import hashlib
 import platform
 import time
 from collections.abc import Generator, Iterator
@@ -10,10 +11,9 @@ import numpy as np
 
 from whitecap import __version__
 from whitecap.bundle import Bundle
-from whitecap.datasets.class_files import classes_csv
 from whitecap.datasets.dataset import Dataset
-from whitecap.datasets.mirror import Mirror
-from whitecap.datasets.output import OutputFolder
+from whitecap.datasets.mirror import SourceLayout
+from whitecap.datasets.output import OutputFolder, identity_of, stored_classes
 from whitecap.datasets.sample import Sample
 from whitecap.engines.base import OutOfDeviceMemoryError
 from whitecap.progress import Progress
@@ -40,17 +40,18 @@ class Run(Iterator[Sample]):
         self, bundle: Bundle, dataset: Dataset, out: Path | None, settings: Settings, progress: Progress
     ) -> None:
         self.settings, self._progress, self._clock = settings, progress, StageClock()
-        self._workshop = workshop = Workshop(bundle, dataset, settings)
+        self.dataset = dataset
+        self._workshop = workshop = Workshop(bundle, dataset, settings, stored_classes(out) if out else None)
         self.classes, self.judges = workshop.method.classes, workshop.method.judges
-        self.added_classes = [one for one in self.classes if one.id not in {own.id for own in dataset.classes}]
+        self.added_classes = self.classes.beyond(dataset.classes)
         self.starter = bundle.manifest.starter
         self.summary = Summary()  # of the samples made so far, without those of an earlier run
 
         decisive = {"seed": settings.seed, "recipe": workshop.recipe.model_dump(), "sizes": [*map(str, workshop.sizes)]}
-        decisive |= {"classes": classes_csv(self.classes), "filter": settings.filter, "layout": settings.layout}
-        identity = {"bundle": bundle.digest, "settings": decisive}
-        mirror = Mirror(dataset, self.classes) if settings.layout == "source" else None
-        self._output = OutputFolder(out, identity, settings.keep_conditions, mirror) if out else None
+        decisive |= {"filter": settings.filter, "layout": settings.layout}
+        identity = identity_of(bundle.digest, self.classes, decisive)
+        layout = SourceLayout(dataset, self.classes) if settings.layout == "source" else None
+        self._output = OutputFolder(out, identity, settings.keep_conditions, layout) if out else None
         self.backlog = Backlog(settings.share_of(dataset.sources), workshop)
         self.backlog.strike(self._output.finished() if self._output else ())
         self.backlog.check_first_window()
@@ -83,12 +84,17 @@ class Run(Iterator[Sample]):
 
     def _recording(self) -> AbstractContextManager[Store]:
         if self._output is None:
-            return nullcontext(lambda *_: None)
+            return nullcontext(lambda sample, *_: self.summary.add(sample.record()))
         engine = self.networks.engine
         versions = {"whitecap": __version__, "engine": engine.version, "numpy": np.__version__}
         facts = {"engine": engine.name, "device": engine.device, "checked": self.settings.filter, "judges": self.judges}
         facts |= {"starter": self.starter, "versions": versions | {"python": platform.python_version()}}
-        return recording(self._output, facts, self.classes, lambda: self._clock.by_stage(self.networks.seconds))
+        names = "\n".join(source.name for source in self.dataset.sources[: self.settings.limit])
+        share = {"samples": self.backlog.total, "dataset": hashlib.sha256(names.encode(errors="replace")).hexdigest()}
+        shards = {"{}/{}".format(*self.settings.shard_of): share}
+        return recording(
+            self._output, facts, shards, self.classes, self.summary, lambda: self._clock.by_stage(self.networks.seconds)
+        )
 
     def _make_all(self) -> Generator[Sample, None, None]:
         with self._recording() as store, suppress(OutOfTimeError):
@@ -101,7 +107,6 @@ class Run(Iterator[Sample]):
                     if not self.backlog.is_finished(sample.source, sample.variant):
                         with self._clock.timing("waiting for the disk"):
                             store(sample, order.survey.source, order.photo)
-                        self.summary.add(sample.record())
                         self._show(0)
                         yield sample
                 self._pacer.require_latency()

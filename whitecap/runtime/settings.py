@@ -51,12 +51,18 @@ class Settings:
         for duration in (self.budget, self.latency):
             seconds_in(duration)
 
-    def share_of(self, sources: Sequence[Source]) -> Sequence[Source]:
-        """Shards take turns, so that each gets some of every recording."""
-        shard = re.fullmatch(r"(\d+)/(\d+)", self.shard.replace(" ", ""))
+    @property
+    def shard_of(self) -> tuple[int, int]:
+        """This shard's number, and how many there are."""
+        shard = re.fullmatch(r"(\d{1,6})/(\d{1,6})", self.shard.replace(" ", ""))
         if not shard or not 1 <= int(shard[1]) <= int(shard[2]):
             raise WhitecapError(f"'{self.shard}' is not a shard. Shards count from 1: 1/4, 2/4, 3/4 and 4/4.")
-        return sources[: self.limit][int(shard[1]) - 1 :: int(shard[2])]
+        return int(shard[1]), int(shard[2])
+
+    def share_of(self, sources: Sequence[Source]) -> Sequence[Source]:
+        """Shards take turns, so that each gets some of every recording."""
+        number, count = self.shard_of
+        return sources[: self.limit][number - 1 :: count]
 
     def recipe_for(self, bundle: Bundle) -> Recipe:
         own = recipe = bundle.manifest.recipe
@@ -69,6 +75,8 @@ class Settings:
 
     def sizes_for(self, bundle: Bundle, recipe: Recipe) -> list[Size]:
         sizes = [Size.parse(size) for size in ([self.size] if self.size else recipe.sizes)]
+        if bundle.added_sizes() is None:
+            bundle.record_sizes(sizes)
         built = bundle.built_sizes()
         if missing := [size for size in sizes if size not in built]:
             raise WhitecapError(

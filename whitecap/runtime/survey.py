@@ -1,18 +1,17 @@
 """A first look at sources, a window at a time, so that a large dataset starts as soon as a small one."""
 
-import hashlib
 import math
 from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
-import numpy as np
 from scipy import ndimage
 
 from whitecap.arrays import Mask, Size
 from whitecap.datasets.classes import ClassTable
-from whitecap.datasets.sources import Source, read_mask
+from whitecap.datasets.dataset import Dataset
+from whitecap.datasets.sources import Source
 from whitecap.errors import WhitecapError
 
 WINDOW = 256  # sources
@@ -33,13 +32,15 @@ class Survey:
         return frozenset(self.shares)
 
 
-def survey(sources: Sequence[Source], table: ClassTable) -> list[Survey]:
+def survey(dataset: Dataset, sources: Sequence[Source]) -> list[Survey]:
+    table, _ = dataset.ready_classes(), dataset.encoding  # decided once, before the threads ask
+
     def look(source: Source) -> Survey:
         try:
-            mask = read_mask(source, table)
+            mask, digest = dataset.read_mask(source), source.digest()
         except WhitecapError as error:
             return Survey(source, fault=error.with_traceback(None))
-        return Survey(source, Size.of(mask), table.shares(mask), _small_objects(mask, table), source_digest(source))
+        return Survey(source, Size.of(mask), table.shares(mask), _small_objects(mask, table), digest)
 
     with ThreadPoolExecutor(4) as pool:
         return list(pool.map(look, sources))
@@ -61,10 +62,3 @@ def _small_objects(mask: Mask, table: ClassTable) -> int:
     coarse = mask[:: max(mask.shape[0] // 400, 1), :: max(mask.shape[1] // 500, 1)]
     boxes = ndimage.find_objects(ndimage.label(table.where(coarse, "object"))[0])
     return sum(box[1].stop - box[1].start < SMALL_WIDTH * coarse.shape[1] for box in boxes)
-
-
-def source_digest(source: Source) -> str:
-    """The mask's and the photo's, with a dash between."""
-    pictures = (picture for picture in (source.mask, source.photo) if picture is not None)
-    data = (one.tobytes() if isinstance(one, np.ndarray) else one.read_bytes() for one in pictures)
-    return "-".join(hashlib.sha256(one).hexdigest()[:12] for one in data)

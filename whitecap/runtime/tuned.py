@@ -8,6 +8,7 @@ from typing import Literal
 from pydantic import BaseModel, ValidationError
 
 from whitecap.files import write_whole
+from whitecap.progress import log
 from whitecap.runtime.plans import EXACT, Plan
 from whitecap.runtime.workshop import Workshop
 
@@ -31,10 +32,19 @@ class Tuning(BaseModel):
 
     @classmethod
     def stored_for(cls, workshop: Workshop) -> "Tuning":
+        path = _path(workshop)
+        tuning = cls.read(path) if path.exists() else cls()
+        if tuning is None:
+            log.warning("%s is damaged, so the default plan is exact. `whitecap tune` makes it again.", path)
+        return tuning or cls()
+
+    @classmethod
+    def read(cls, path: Path) -> "Tuning | None":
+        """None if the file is damaged."""
         try:
-            return cls.model_validate_json(_path(workshop).read_bytes())
-        except (FileNotFoundError, ValidationError):  # `exact` is always safe
-            return cls()
+            return cls.model_validate_json(path.read_bytes())
+        except ValidationError:
+            return None
 
     def store_for(self, workshop: Workshop) -> Path:
         (path := _path(workshop)).parent.mkdir(exist_ok=True)

@@ -8,13 +8,14 @@ from typing import Any
 
 from whitecap.arrays import Photo
 from whitecap.bundle import Bundle
+from whitecap.datasets.classes import ClassTable
 from whitecap.datasets.dataset import Dataset
-from whitecap.datasets.sample import Record, Sample, sample_name
-from whitecap.datasets.sources import read_mask, read_photo
+from whitecap.datasets.records import Record
+from whitecap.datasets.sample import Sample, sample_name
 from whitecap.engines.networks import Networks
 from whitecap.errors import WhitecapError
 from whitecap.progress import Progress
-from whitecap.recipes.schema import GenerateRecipe
+from whitecap.recipes.schema import GenerateRecipe, Recipe, RepaintRecipe
 from whitecap.runtime.autoencoder import SMALL_DECODER, decoder_for
 from whitecap.runtime.building import build_missing, open_networks
 from whitecap.runtime.denoiser import key_spec
@@ -36,17 +37,28 @@ class Order:
     photo: Photo | None = None
 
 
+def output_classes(dataset: Dataset, recipe: Recipe, earlier: ClassTable | None) -> ClassTable:
+    """The dataset's classes, and those that a run adds. A folder keeps the ids and colours that it gave those."""
+    classes = dataset.ready_classes()
+    if isinstance(recipe, RepaintRecipe):
+        classes = classes.with_surface(recipe.surface.name, recipe.surface.id)
+    given = {one.name: one for one in earlier.beyond(dataset.classes)} if earlier else {}
+    added = classes.beyond(dataset.classes)
+    return ClassTable(tuple(given.get(one.name, one) if one in added else one for one in classes))
+
+
 class Workshop:
-    def __init__(self, bundle: Bundle, dataset: Dataset, settings: Settings) -> None:
+    def __init__(self, bundle: Bundle, dataset: Dataset, settings: Settings, earlier: ClassTable | None = None) -> None:
+        """`earlier` is the class table of the output folder that a run goes on with."""
         self.bundle, self.settings = bundle, settings
         self.recipe = recipe = settings.recipe_for(bundle)
         self.sizes = settings.sizes_for(bundle, recipe)
-        self.source_classes = dataset.ready_classes()
+        self.dataset, classes = dataset, output_classes(dataset, recipe, earlier)
         self._needed: list[str] = []  # the graphs, once the method has started
         self.method: Method[Any] = (
-            Generator(bundle, recipe, dataset, self.sizes, settings)
+            Generator(bundle, recipe, dataset, classes, self.sizes, settings)
             if isinstance(recipe, GenerateRecipe)
-            else Repainter(bundle, recipe, dataset, self.sizes, settings)
+            else Repainter(bundle, recipe, dataset, classes, self.sizes, settings)
         )
 
     @cached_property
@@ -81,7 +93,7 @@ class Workshop:
         source = survey.source
         try:
             self.method.admit(survey.class_ids)
-            task = Task(source.name, read_mask(source, self.source_classes), read_photo(source), variant, seed)
+            task = Task(source.name, self.dataset.read_mask(source), self.dataset.read_photo(source), variant, seed)
             return Order(survey, self.method.prepare(task), task.photo)
         except WhitecapError as error:
             name, own_seed = sample_name(source.name, variant), sample_seed(seed, source.name, variant)

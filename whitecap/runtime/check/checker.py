@@ -16,13 +16,11 @@ from whitecap.errors import WhitecapError
 from whitecap.progress import Progress
 from whitecap.recipes.schema import Check
 from whitecap.runtime.check.features import CHECKER, WHOLE, Window, view
-from whitecap.runtime.check.fitting import FEWEST_PAIRS, FittedHead, cached_head, well_seen
+from whitecap.runtime.check.fitting import FEWEST_PAIRS, FittedHead, cached_head, head_path, well_seen
 from whitecap.runtime.check.reference import reference_pairs
 from whitecap.runtime.check.review import Findings, Label, Look, Reading, review
 from whitecap.runtime.filters import Filter
 from whitecap.runtime.layout import DRAWN_ROLES
-
-HEADS = "heads"  # the bundle's folder of fitted heads
 
 
 def require_a_judge(judges: Mapping[str, str], way_out: str = "") -> None:
@@ -81,12 +79,13 @@ class Checker:
         self, bundle: Bundle, table: ClassTable, reference: Dataset, settings: Check, words: Sequence[str] | None
     ) -> None:
         """`words` are the filter's obstacle words, or None to do without the filter."""
-        self._table, self._folder = table, bundle.folder / HEADS
-        self._reference_table = reference.ready_classes()
-        has_features = any(graph.name == CHECKER for graph in bundle.manifest.graphs)
-        sources = reference.sources if has_features else ()
-        self._pairs = reference_pairs(sources, self._reference_table, settings.reference_pairs)
-        self.head_classes = well_seen(self._pairs, self._reference_table)
+        self._bundle, self._table, self._reference = bundle, table, reference
+        known = reference.ready_classes()
+        self._pairs = []
+        if any(graph.name == CHECKER for graph in bundle.manifest.graphs):
+            count = settings.reference_pairs
+            self._pairs = reference_pairs(reference, count, lambda pairs: head_path(bundle, pairs, known).exists())
+        self.head_classes = well_seen(self._pairs, known)
         drawn = table.with_role(*DRAWN_ROLES)
         self._words: WordJudge | None = None
         if words is not None and bundle.manifest.filter and any(one.key not in self.head_classes for one in drawn):
@@ -106,7 +105,8 @@ class Checker:
         self._networks, self._judges = networks, []
         if self.head_classes:
             networks.load([CHECKER])
-            self._judges.append(cached_head(networks, self._folder, self._pairs, self._reference_table, progress))
+            path = head_path(self._bundle, self._pairs, self._reference.ready_classes())
+            self._judges.append(cached_head(networks, path, self._reference, self._pairs, progress))
         if self._words:
             networks.load(self._words.filter.start(networks))
             self._judges.append(self._words)

@@ -9,16 +9,19 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
+from zipfile import BadZipFile
 
 import numpy as np
 from PIL import Image
 
 from whitecap.arrays import Floats
+from whitecap.bundle import Bundle
 from whitecap.datasets.class_files import classes_csv
 from whitecap.datasets.classes import ClassTable
-from whitecap.engines.networks import Networks, Runner
+from whitecap.datasets.dataset import Dataset
+from whitecap.engines.networks import Runner
 from whitecap.files import whole_file
-from whitecap.progress import Progress, track
+from whitecap.progress import Progress, log, track
 from whitecap.runtime.check.features import CHECKER, Window, patch_features
 from whitecap.runtime.check.head import Head, fit_head
 from whitecap.runtime.check.lessons import INTRUDER, Lesson
@@ -30,6 +33,8 @@ from whitecap.runtime.survey import Survey
 VERSION = 1  # of the fitting; part of the cache's key
 READING, CALIBRATING = "Reading reference photos", "Calibrating the check"  # stages of the progress
 HEADS = ("classes", "whole_spots", "close_spots")
+HEADS_FOLDER = "heads"  # in the bundle
+HEAD_ARRAYS = 6
 FEWEST_PAIRS = 8
 ENOUGH_PAIRS, ENOUGH_AREA = 3, 0.02  # a class must be in so many pairs, and fill so much of one picture in all
 # A limit never goes below the first, as few pairs may all be easy, nor above the second, as one may be mislabelled.
@@ -67,18 +72,30 @@ def well_seen(pairs: Sequence[Survey], table: ClassTable) -> tuple[str, ...]:
     return names if len(pairs) >= FEWEST_PAIRS and len(names) >= 2 else ()
 
 
-def cached_head(
-    networks: Networks, folder: Path, pairs: Sequence[Survey], table: ClassTable, progress: Progress
-) -> FittedHead:
-    key = [VERSION, networks.graphs[CHECKER].digest, classes_csv(table), [(p.source.name, p.digest) for p in pairs]]
-    path = folder / f"{hashlib.sha256(json.dumps(key).encode()).hexdigest()[:24]}.npz"
-    if path.exists():
+def head_path(bundle: Bundle, pairs: Sequence[Survey], table: ClassTable) -> Path:
+    features = next(graph.digest for graph in bundle.manifest.graphs if graph.name == CHECKER)
+    key = [VERSION, features, classes_csv(table), [(pair.source.name, pair.digest) for pair in pairs]]
+    return bundle.folder / HEADS_FOLDER / f"{hashlib.sha256(json.dumps(key).encode()).hexdigest()[:24]}.npz"
+
+
+def read_head(path: Path, names: tuple[str, ...] = ()) -> FittedHead | None:
+    """None if the file is missing or damaged."""
+    try:
         with np.load(path) as stored:
-            heads = {kind: Head([stored[key] for key in stored if key.startswith(kind)]) for kind in HEADS}
-            return FittedHead(well_seen(pairs, table), heads, {kind: float(stored[kind]) for kind in LIMITS})
-    fitted = fit_and_calibrate(networks, pairs, table, progress)
+            heads = {kind: Head([stored[f"{kind}{i}"] for i in range(HEAD_ARRAYS)]) for kind in HEADS}
+            return FittedHead(names, heads, {kind: float(stored[kind]) for kind in LIMITS})
+    except (OSError, EOFError, ValueError, KeyError, BadZipFile):
+        return None
+
+
+def cached_head(run: Runner, path: Path, dataset: Dataset, pairs: Sequence[Survey], progress: Progress) -> FittedHead:
+    if stored := read_head(path, well_seen(pairs, dataset.ready_classes())):
+        return stored
+    if path.exists():
+        log.warning("%s is damaged, so the check is fitted again.", path)
+    fitted = fit_and_calibrate(run, dataset, pairs, progress)
     with suppress(OSError):  # a read-only bundle works too, and fits at every start
-        folder.mkdir(exist_ok=True)
+        path.parent.mkdir(exist_ok=True)
         arrays: dict[str, Any] = {
             f"{kind}{i}": one for kind in HEADS for i, one in enumerate(fitted.heads[kind].weights)
         }
@@ -88,10 +105,10 @@ def cached_head(
     return fitted
 
 
-def fit_and_calibrate(run: Runner, pairs: Sequence[Survey], table: ClassTable, progress: Progress) -> FittedHead:
+def fit_and_calibrate(run: Runner, dataset: Dataset, pairs: Sequence[Survey], progress: Progress) -> FittedHead:
     """Each limit lies between the two strongest doubts that right labels met, in sequences not fitted on."""
-    names = well_seen(pairs, table)
-    lessons = [Lesson(run, pair.source, table, names) for pair in track(pairs, READING, progress)]
+    names = well_seen(pairs, dataset.ready_classes())
+    lessons = [Lesson(run, dataset, pair.source, names) for pair in track(pairs, READING, progress)]
     folds, doubts = folds_of([pair.source.name for pair in pairs]), []
     for fold in track([*sorted(set(folds)), None], CALIBRATING, progress):  # the last holds none out
         fitted = _fit([lesson for lesson, of in zip(lessons, folds, strict=True) if of != fold], names)

@@ -8,12 +8,11 @@ from PIL import Image, ImageDraw, ImageFilter
 from scipy import ndimage
 
 from whitecap.arrays import Floats, Mask, Photo, Region, Size, enlarged, resize_photo
-from whitecap.datasets.classes import ClassTable
-from whitecap.datasets.sources import Source, read_mask, read_photo
+from whitecap.datasets.dataset import Dataset
+from whitecap.datasets.sources import Source, spread
 from whitecap.engines.networks import Runner
 from whitecap.runtime.check.features import WHOLE, Window, patch_features
 from whitecap.runtime.check.head import Patches
-from whitecap.runtime.check.reference import spread
 from whitecap.runtime.check.review import CLOSE_SIDE, Label, suspects, window_on
 from whitecap.runtime.filters import UNSEEN
 from whitecap.runtime.noise import sample_seed
@@ -27,12 +26,12 @@ CLEAR, INTRUDER = 0, 1  # the spotters' classes
 class Lesson:
     """Views for three heads: `classes`, and for spotting objects, `whole_spots` and `close_spots`."""
 
-    def __init__(self, run: Runner, source: Source, table: ClassTable, names: Sequence[str]) -> None:
+    def __init__(self, run: Runner, dataset: Dataset, source: Source, names: Sequence[str]) -> None:
         rng = np.random.default_rng(sample_seed(0, source.name, 0))
-        mask, photo = read_mask(source, table), read_photo(source)
+        mask, photo = dataset.read_mask(source), dataset.read_photo(source)
         assert photo is not None
         picture = Image.fromarray(_in_any_weather(photo, rng))
-        self.label = label = Label.of(mask, np.ones(mask.shape, bool), table, names)
+        self.label = label = Label.of(mask, np.ones(mask.shape, bool), dataset.ready_classes(), names)
         self.features = cache(lambda window: patch_features(run, picture, window).astype(np.float16))
         on_objects = np.isin(label.indices, label.object_indices)
 

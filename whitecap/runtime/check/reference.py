@@ -2,35 +2,42 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from itertools import groupby
-from typing import TypeVar
 
 import numpy as np
 
-from whitecap.datasets.classes import ClassTable
-from whitecap.datasets.sources import Source
+from whitecap.datasets.dataset import Dataset
+from whitecap.datasets.sources import spread
+from whitecap.progress import log
 from whitecap.runtime.survey import Survey, survey
 
 POOL = 200  # pairs that are looked at, spread over the dataset
 PAIRS_PER_CLASS = 6
 FOLDS = 4
-Item = TypeVar("Item")
 
 
-def spread(items: Sequence[Item], count: int) -> list[Item]:
-    """At most `count`, evenly spaced: neighbouring frames show the same scene."""
-    return (
-        [items[index] for index in np.unique(np.linspace(0, len(items), count, endpoint=False).astype(int))]
-        if items
-        else []
-    )
+def reference_pairs(dataset: Dataset, count: int, is_known_good: Callable[[list[Survey]], bool]) -> list[Survey]:
+    """Real pairs that can be read. Their photos are decoded to make sure, unless the choice `is_known_good`."""
+    with_photos = [source for source in dataset.sources if source.photo is not None]
+    pool = [one for one in survey(dataset, spread(with_photos, max(POOL, count))) if not one.fault]
+    faults: dict[str, str | None] = {}
+    while True:
+        pairs = _covering_every_class(pool, count)
+        untried = [pair.source for pair in pairs if pair.source.name not in faults]
+        if not untried or is_known_good(pairs):
+            return pairs
+        with ThreadPoolExecutor(4) as threads:
+            for source, fault in zip(untried, threads.map(dataset.photo_fault, untried), strict=True):
+                faults[source.name] = fault
+                if fault:
+                    log.warning("The check is fitted without one pair. %s", fault)
+        pool = [one for one in pool if not faults.get(one.source.name)]
 
 
-def reference_pairs(sources: Sequence[Source], table: ClassTable, count: int) -> list[Survey]:
+def _covering_every_class(pool: list[Survey], count: int) -> list[Survey]:
     """In the dataset's order. Rare classes are served first."""
-    pool = survey(spread([source for source in sources if source.photo is not None], max(POOL, count)), table)
-    pool = [one for one in pool if not one.fault]
     holding = Counter(class_id for one in pool for class_id in one.class_ids)
     chosen: set[int] = set()
     for class_id in sorted(holding, key=lambda class_id: (holding[class_id], class_id)):
