@@ -77,9 +77,17 @@ def test_lists_beside_the_folder_that_was_named_count(tmp_path):
     assert [source.name for source in Dataset.open(None, masks=tmp_path / "masks").sources] == ["a.png"]
 
 
-@pytest.mark.parametrize(("content", "fault"), [("b".encode("utf-16"), "not UTF-8"), (b"frame two", "names none")])
-def test_a_list_that_is_not_understood_is_not_passed_over(tmp_path, content, fault):
-    (tmp_path / "val.txt").write_bytes(content)
+@pytest.mark.parametrize(
+    ("name", "content", "fault"),
+    [
+        ("val.txt", "b".encode("utf-16"), "not UTF-8"),
+        ("val.txt", b"frame two", "names none"),
+        ("frames.csv", "image,split\nb,val".encode("utf-16"), "not UTF-8"),
+        ("frames.csv", b"image,split\na,0\nb,1", "holds none of train"),
+    ],
+)
+def test_a_list_that_is_not_understood_is_not_passed_over(tmp_path, name, content, fault):
+    (tmp_path / name).write_bytes(content)
     with pytest.raises(WhitecapError, match=fault):
         pairs(tmp_path, FRAMES)
 

@@ -124,7 +124,10 @@ def _supervisely_rows(text: str) -> list[Row]:
     colours = json.loads(text)
     if not isinstance(colours, dict) or not all(isinstance(one, list) and one for one in colours.values()):
         raise ValueError("it does not give each class's name with its machine colour, as Supervisely's file does.")
-    rows = [{"id": str(colour[0]), "name": name} for name, colour in colours.items()]
+    rows = [
+        {"id": str(colour[0]), "name": name}
+        for name, colour in sorted(colours.items(), key=lambda item: str(item[1][0]).zfill(3))
+    ]
     if any(colour != colour[:1] * 3 for colour in colours.values()):
         raise ValueError("its machine colours are not all grey. Write a table with the headings 'name' and 'colour'.")
     return rows if any(row["id"] == "0" for row in rows) else [{"id": "0", "name": "background"}, *rows]

@@ -79,12 +79,15 @@ def discover(
     if not sources or (label_file and not outlines):
         raise _nothing_found(masks or root, folders)
 
+    notes = []
     try:
         sources = with_listed_splits(sources, find_lists(root, folders), root)
-    except WhitecapError:
+    except WhitecapError as error:
         if split != ALL:
             raise
-    sources, notes = choose_split(sources, split, mask_folder or root)
+        notes.append(str(error))
+    sources, split_notes = choose_split(sources, split, mask_folder or root)
+    notes += split_notes
     notes += [] if mask_folder else _passed_over(folders, mask_files)
     if outlines:
         return Discovery(sources, *_outline_classes(outlines, classes, root), tuple(notes))

@@ -1,6 +1,5 @@
 """Files that say which frames are in which split: plain lists, tables with a split column, JSON and YAML."""
 
-import csv
 import json
 import re
 from collections.abc import Iterator, Sequence
@@ -14,6 +13,7 @@ from whitecap.errors import WhitecapError
 LISTS = (".txt", ".lst", ".list", ".csv", ".tsv")
 TREES = (".json", ".yaml", ".yml")
 SPLIT_COLUMNS = {"split", "set", "subset", "partition", "phase"}
+HEADING_LINES = 5  # a title may stand above the headings
 LARGEST_FILE = 32 << 20  # bytes
 
 
@@ -45,22 +45,23 @@ def find_lists(root: Path, folders: Sequence[Folder]) -> list[Path]:
 
 
 def read_entries(path: Path) -> list[Entry]:
-    name = parse_name(path.stem)
+    split = parse_name(path.stem).split
+    is_named = bool(split) or "split" in path.stem.lower()
+    is_tree = path.suffix.lower() in TREES
+    if not (is_named or is_tree or _has_split_column(path)):
+        return []
     try:
-        if path.suffix.lower() in TREES:
-            return _tree_entries(path, name.split)
+        if is_tree:
+            return _tree_entries(path, split)
         if path.stat().st_size > LARGEST_FILE:
             raise ValueError(f"It is over {LARGEST_FILE >> 20} MB")
-        text = path.read_text("utf-8-sig")
-        if "\0" in text:
-            raise UnicodeError
-        return list(_line_entries(path, text.splitlines(), name.split))
-    except (ValueError, csv.Error) as error:
-        if not (name.split or "split" in path.stem.lower()):
-            return []  # some other table
-        reason = "It is not UTF-8." if isinstance(error, UnicodeError) else f"{error}."
+        return list(_line_entries(path, path.read_text("utf-8-sig").splitlines(), split))
+    except ValueError as error:
+        if is_tree and not is_named:  # some other program's settings
+            return []
+        reason = "It is not UTF-8" if isinstance(error, UnicodeError) else error
         raise WhitecapError(
-            f"{path} may list a split, and cannot be read. {reason} Mend it, or move it away."
+            f"{path} may list a split, and cannot be read. {reason}. Mend it, or pass --split all."
         ) from None
 
 
@@ -73,20 +74,40 @@ def _may_be_a_list(file_name: str, among_labels: bool) -> bool:
     return suffix.lower() in ("csv", "tsv") or stem.lower() in ("data", "dataset")
 
 
+def _has_split_column(path: Path) -> bool:
+    with path.open("rb") as file:
+        start = file.read(4096).replace(b"\0", b"").decode(errors="ignore")  # in any encoding
+    return any(_split_column(line) is not None for line in start.splitlines()[:HEADING_LINES])
+
+
+def _split_column(line: str) -> int | None:
+    return next((index for index, cell in enumerate(_cells(line)) if cell.lower() in SPLIT_COLUMNS), None)
+
+
+def _cells(line: str) -> list[str]:
+    return [cell.strip(" \"'\ufeff") for cell in re.split(r"[,;\t|]", line)]
+
+
 def _line_entries(path: Path, lines: list[str], split: str | None) -> Iterator[Entry]:
     lines = [line.strip() for line in lines if line.strip() and not line.startswith("#")]
-    rows = list(csv.reader((re.sub(r"[;\t]", ",", line) for line in lines), skipinitialspace=True))
-    has_column = any(cell.strip().lower() in SPLIT_COLUMNS for row in rows[:5] for cell in row)
-    if split is None and not has_column and "split" not in path.stem.lower():
-        return
-    for line, row in zip(lines, rows, strict=True):
-        cells = [cell.strip() for cell in row]
+    if any("\0" in line for line in lines):
+        raise UnicodeError
+    column = next((index for line in lines[:HEADING_LINES] if (index := _split_column(line)) is not None), None)
+    is_understood = column is None or len(lines) == 1
+    for line in lines:
+        cells = _cells(line)
         words = [word for cell in cells for word in cell.split()]
-        stated = [word for word in words if _is_split(word)] if has_column or split is None else []
+        if column is not None:
+            row_split = split_of(cells[column : column + 1]) or split
+        else:
+            row_split = split or split_of(filter(_is_split, words))
         # A row's number must not be taken for a frame's name, so file names are tried first.
         cells.sort(key=lambda cell: "." not in cell)
-        if row_split := split_of(stated) or split:
+        if row_split:
+            is_understood = True
             yield Entry(path, row_split, [line, *cells, *words])
+    if not is_understood and "split" in "".join(lines[:HEADING_LINES]).lower():
+        raise ValueError("Its split column holds none of train, val and test")
 
 
 def _tree_entries(path: Path, split: str | None) -> list[Entry]:

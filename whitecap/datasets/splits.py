@@ -50,7 +50,8 @@ def choose_split(sources: list[Source], wanted: str | None, root: Path) -> tuple
         return sources, []
     present = {source.split for source in sources}
     pointed_at = split_of(folder.name for folder in with_parents(root)[:-1])
-    split = parse_name(wanted).split if wanted is not None else TRAIN
+    default = pointed_at if pointed_at and present == {pointed_at} else TRAIN
+    split = default if wanted is None else parse_name(wanted).split
     if split is None:
         raise WhitecapError(f"There is no split '{wanted}'. Choose train, val, test or all.")
     if present == {None} and (wanted is None or split == (pointed_at or TRAIN)):
