@@ -13,15 +13,15 @@ from diffusers import AutoencoderKL, AutoencoderTiny, ControlNetModel, UNet2DCon
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.common import print_table
-from tests.checkpoints import PUBLISHED
+from support.checkpoints import PUBLISHED
 from whitecap.engines.graph import TensorSpec
 from whitecap.exporter.layers import use_fast_layers
-from whitecap.exporter.segments import VaeDecoder, cut_denoiser
+from whitecap.exporter.segments import VaeDecoder, denoiser_segments
 from whitecap.recipes import load_recipe
-from whitecap.runtime import aas
-from whitecap.runtime.denoiser import KEY_TOKENS, Denoiser
-from whitecap.runtime.plans import PLANS
-from whitecap.runtime.schedulers import NoiseSchedule
+from whitecap.runtime.diffusion import aas
+from whitecap.runtime.diffusion.denoiser import KEY_TOKENS, Denoiser
+from whitecap.runtime.diffusion.plans import PLANS
+from whitecap.runtime.diffusion.schedulers import NoiseSchedule
 
 KEY_GRID = TensorSpec(dtype="int32", dims=("key_height/8", "key_width/8"))
 
@@ -56,16 +56,16 @@ def main() -> None:
     noise = NoiseSchedule.model_validate_json((PUBLISHED / base / "scheduler/scheduler_config.json").read_text())
     with torch.device("meta"), torch.no_grad():
         unet = published(UNet2DConditionModel, f"{base}/unet")
-        denoiser = cut_denoiser(unet, published(ControlNetModel, "controlnet-plus-plus-seg"))
+        denoiser = denoiser_segments(unet, published(ControlNetModel, "controlnet-plus-plus-seg"))
         decoders = {False: published(AutoencoderKL, f"{base}/vae"), True: published(AutoencoderTiny, "taesd")}
         z, y = np.zeros((1, 4, 64, 64), np.float32), np.zeros((1, 77, 768), np.float32)
         for plan in (*PLANS.values(), PLANS["small-10"].plus("pooled")):
             run = Counting(denoiser | {"decoder": VaeDecoder(decoders[plan.small_decoder])})
-            course = plan.course(recipe.sampler, noise)
-            list(aas.sample(Denoiser(run, denoiser, plan), z, y, y, [0], course, recipe.annealing))
+            schedule = plan.schedule(recipe.sampler, noise)
+            list(aas.sample(Denoiser(run, denoiser, plan), z, y, y, [0], schedule, recipe.annealing))
             run("decoder", latent=z)
             full = run.rows["unet_down"]
-            rows.append([plan.name, len(course.steps), full, run.rows["unet_last"] - full, f"{run.flops / 1e12:.1f}"])
+            rows.append([plan.name, len(schedule.steps), full, run.rows["unet_last"] - full, f"{run.flops / 1e12:.1f}"])
     print_table(["plan", "steps", "full branch calls", "shallow ones", "TFLOP"], rows)
 
 

@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.common import DATA, bundle, print_table
-from tests.tools import records
+from support.tools import records
 
 BUDGETS = np.linspace(12, 21.5, 20)  # seconds
 SLICE = 0.01  # seconds

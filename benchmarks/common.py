@@ -11,15 +11,15 @@ from typing import Any, NamedTuple
 from huggingface_hub import constants
 
 import whitecap
-from tests import checkpoints
-from training.seascapes import is_held_out
-from whitecap.bundle import Bundle
+from starter_training.seascapes import is_held_out
+from support import checkpoints
+from whitecap.bundle.manifest import Bundle
+from whitecap.datasets.stats import survey
 from whitecap.progress import silent
-from whitecap.runtime.method import Pace
-from whitecap.runtime.plans import Plan, plan_named
-from whitecap.runtime.settings import Settings
-from whitecap.runtime.survey import survey
-from whitecap.runtime.workshop import Workshop
+from whitecap.runtime.diffusion.plans import Plan, plan_named
+from whitecap.runtime.job.maker import SampleMaker
+from whitecap.runtime.job.settings import Settings
+from whitecap.runtime.pipeline import Pace
 
 DATA = Path("../shared/data")
 WORK = Path("work")
@@ -50,18 +50,18 @@ class Timed(NamedTuple):
 
 def timed_samples(folder: Path, dataset: whitecap.Dataset, plans: list[str], **options: Any) -> dict[str, Timed]:
     """The first source's sample on each plan, from reading it to its pixels, after a warm-up of one step."""
-    workshop = Workshop(Bundle.open(folder), dataset, Settings(engine="cpu", **options))
+    maker = SampleMaker(Bundle.open(folder), dataset, Settings(engine="cpu", **options))
     (source,), results = survey(dataset, dataset.sources[:1]), {}
 
     def make(plan: Plan) -> whitecap.Sample:
-        return workshop.make([workshop.order(source, 0, 0)], plan, 1, Pace())[0]
+        return maker.make([maker.order(source, 0, 0)], plan, 1, Pace())[0]
 
     for name, plan in zip(plans, map(plan_named, plans), strict=True):
-        workshop.start(plan, 1, silent)
+        maker.start(plan, 1, silent)
         make(plan.model_copy(update={"steps": 1}))
-        workshop.networks.seconds.clear()
+        maker.networks.seconds.clear()
         seconds, sample = timed(lambda plan=plan: make(plan))
-        results[name] = Timed(sample, seconds, seconds - sum(workshop.networks.seconds.values()))
+        results[name] = Timed(sample, seconds, seconds - sum(maker.networks.seconds.values()))
     return results
 
 

@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 import whitecap
 from benchmarks.common import bundle, held_out_mastr, print_table
 from benchmarks.starter_marine import ridge_reader, with_interval
-from tests import references
+from support import references
 from whitecap.datasets.sources import spread
 from whitecap.evaluation.statistics import Estimate
 from whitecap.recipes import STARTERS

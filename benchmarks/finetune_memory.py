@@ -10,7 +10,7 @@ import torch
 
 import whitecap
 from benchmarks.common import DATA, WORK, print_table
-from tests import checkpoints
+from support import checkpoints
 
 CARDS = {"default": 12, "--low-memory": 8}  # GiB
 OUTSIDE_TORCH = 1  # GiB that are left for the CUDA context and a desktop

@@ -20,18 +20,18 @@ import torch
 import whitecap
 from benchmarks import expert, snow_speed
 from benchmarks.common import DATA, WORK, full_size, print_table, timed
-from tests import references
-from tests.tools import psnr
-from tests.torch_tensorrt import on_torch
+from support import references
+from support.tools import psnr
+from support.torch_tensorrt import on_torch
 from whitecap.arrays import Size
-from whitecap.bundle import Bundle
+from whitecap.bundle.manifest import Bundle
+from whitecap.datasets.stats import survey
 from whitecap.engines.cuda import Buffer
 from whitecap.progress import silent
-from whitecap.runtime.method import Pace
-from whitecap.runtime.plans import plan_named
-from whitecap.runtime.settings import Settings
-from whitecap.runtime.survey import survey
-from whitecap.runtime.workshop import Workshop
+from whitecap.runtime.diffusion.plans import plan_named
+from whitecap.runtime.job.maker import SampleMaker
+from whitecap.runtime.job.settings import Settings
+from whitecap.runtime.pipeline import Pace
 
 DEVICE, REPEATS, BATCH = "cuda", 5, 4
 EXPERT_STEPS = (4, 7, 10, 14)
@@ -45,15 +45,15 @@ def usual(work: Callable[[], Any]) -> tuple[float, Any]:
 
 class Maker:
     def __init__(self, folder: Path, dataset: whitecap.Dataset, **options: Any) -> None:
-        self.workshop = workshop = on_torch(Workshop(Bundle.open(folder), dataset, Settings(**options)))
+        self.maker = maker = on_torch(SampleMaker(Bundle.open(folder), dataset, Settings(**options)))
         for plan in ("exact", "exact+small"):
-            workshop.start(plan_named(plan), 1, silent)
+            maker.start(plan_named(plan), 1, silent)
         (source,) = survey(dataset, dataset.sources)
-        self._orders = [workshop.order(source, variant, 0) for variant in range(BATCH)]
+        self._orders = [maker.order(source, variant, 0) for variant in range(BATCH)]
 
     def __call__(self, plan: str, samples: int, batch_size: int) -> whitecap.Sample:
-        self.workshop.networks.seconds.clear()
-        return self.workshop.make(self._orders[:samples], plan_named(plan), batch_size, Pace())[0]
+        self.maker.networks.seconds.clear()
+        return self.maker.make(self._orders[:samples], plan_named(plan), batch_size, Pace())[0]
 
 
 def one_mask() -> whitecap.Dataset:
@@ -105,8 +105,8 @@ def snow(plans: list[str]) -> None:
     make = Maker(folder, dataset, **options)
     seconds = {plan: usual(lambda plan=plan: make(plan, 1, BATCH))[0] for plan in plans}
     sample = make(plans[-1], 1, BATCH)
-    outside = sample.seconds - sum(make.workshop.networks.seconds.values())
-    print(f"{plans[-1]}: {outside:.3f} s outside the engines, and in them {make.workshop.networks.seconds}")
+    outside = sample.seconds - sum(make.maker.networks.seconds.values())
+    print(f"{plans[-1]}: {outside:.3f} s outside the engines, and in them {make.maker.networks.seconds}")
     baseline = snow_speed.peer_seconds("diffusers", sys.executable, models, dataset, sample)
     seconds["diffusers + transformers"] = baseline
     print_table(["", "seconds", "speed"], [(name, f"{s:.3f}", f"{baseline / s:.2f}x") for name, s in seconds.items()])

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.common import DATA, bundle, print_table
-from tests.tools import REPOSITORY, contents
+from support.tools import REPOSITORY, contents
 
 KILLS = 100
 

@@ -14,18 +14,18 @@ from scipy import ndimage
 
 import whitecap
 from benchmarks.common import held_out_mastr, lars, print_table
-from tests.tools import read_mask, read_photo
+from support.tools import read_mask, read_photo
 from whitecap.arrays import Mask, Photo, Size, resize_mask
-from whitecap.bundle import Bundle
+from whitecap.bundle.engines import open_networks
+from whitecap.bundle.manifest import Bundle
 from whitecap.datasets.classes import ClassTable
 from whitecap.datasets.sources import spread
 from whitecap.engines.networks import Networks
 from whitecap.progress import silent
-from whitecap.runtime.building import open_networks
-from whitecap.runtime.check.checker import Checker
-from whitecap.runtime.check.reference import folds_of
-from whitecap.runtime.condition import afloat_parts
-from whitecap.runtime.layout import grown
+from whitecap.runtime.checks.checker import Checker
+from whitecap.runtime.checks.reference import folds_of
+from whitecap.runtime.generate.composite import grown
+from whitecap.runtime.generate.condition import afloat_parts
 
 OBSTACLE, WATER, SKY = 0, 1, 2
 WIDTHS = (8, 16, 32, 64)  # an object is one over this of the image's width

@@ -13,12 +13,12 @@ from functools import partial
 import whitecap
 from benchmarks import expert
 from benchmarks.common import DATA, WORK, full_size, print_table, timed, timed_samples
-from tests import references
-from tests.tools import psnr, read_mask, read_photo
-from whitecap.bundle import Bundle
+from support import references
+from support.tools import psnr, read_mask, read_photo
+from whitecap.bundle.engines import open_networks
+from whitecap.bundle.manifest import Bundle
 from whitecap.progress import silent
-from whitecap.runtime.building import open_networks
-from whitecap.runtime.check.checker import Checker
+from whitecap.runtime.checks.checker import Checker
 
 
 def check_seconds(folder: object, dataset: whitecap.Dataset) -> float:

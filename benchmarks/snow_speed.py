@@ -14,11 +14,11 @@ import numpy as np
 
 import whitecap
 from benchmarks.common import DATA, WORK, full_size, print_table, timed_samples
-from tests.tools import read_mask, read_photo
+from support.tools import read_mask, read_photo
 from whitecap.arrays import Size, resize_mask, resize_photo
-from whitecap.bundle import Bundle
+from whitecap.bundle.manifest import Bundle
 from whitecap.recipes import load_recipe
-from whitecap.runtime.filters import Vocabulary
+from whitecap.runtime.checks.segmenters import Vocabulary
 
 SIZE = Size(256, 192)
 # Random weights paint no snow. The filter does all its work, but may not ask for more candidates.

@@ -15,15 +15,15 @@ from PIL import Image
 
 import whitecap
 from benchmarks.common import WORK, bundle, held_out_mastr, lars, print_table
-from tests.tools import read_mask, read_photo
+from support.tools import read_mask, read_photo
 from whitecap.arrays import Mask, Photo, enlarged
-from whitecap.bundle import Bundle
+from whitecap.bundle.engines import open_networks
+from whitecap.bundle.manifest import Bundle
 from whitecap.datasets.sources import spread
 from whitecap.evaluation.statistics import Estimate
-from whitecap.runtime.building import open_networks
-from whitecap.runtime.check.features import WHOLE, on_grid, patch_features
-from whitecap.runtime.check.head import Patches
-from whitecap.runtime.check.review import confusion, mean_iou
+from whitecap.runtime.checks.comparison import confusion, mean_iou
+from whitecap.runtime.checks.features import WHOLE, on_grid, patch_features
+from whitecap.runtime.checks.head import Patches
 
 MASKS, VARIANTS, RESAMPLES = 24, 3, 2000
 SETTINGS = {

@@ -10,10 +10,10 @@ import numpy as np
 
 import whitecap
 from benchmarks.common import bundle, print_table
-from training import landscapes
+from support import landscapes
 from whitecap.arrays import Photo
+from whitecap.imaging.blending import BlendMask
 from whitecap.recipes import STARTERS
-from whitecap.runtime.paste import Stencil
 
 SCENES = 100
 
@@ -24,20 +24,20 @@ def rates(folder: Path, scenes: int) -> dict[str, list[bool]]:
     drawn = {str(index): landscapes.draw(np.random.default_rng([5, index])) for index in range(scenes)}
     sources = [whitecap.Source(name, scene.mask, scene.photo) for name, scene in drawn.items()]
     dataset = whitecap.Dataset(sources, whitecap.read_classes(STARTERS / "scenes/snow/classes.csv"))
-    paste, rng, painted = Stencil.paste, np.random.default_rng(0), {}
+    paste, rng, painted = BlendMask.paste, np.random.default_rng(0), {}
 
     def run(change: object) -> list[whitecap.Sample]:
-        with mock.patch.object(Stencil, "paste", lambda *args: change(args[0], paste(*args))):
+        with mock.patch.object(BlendMask, "paste", lambda *args: change(args[0], paste(*args))):
             return [sample for sample in whitecap.run(folder, dataset, recipe=recipe) if "candidates" in sample.details]
 
-    def note(stencil: Stencil, image: Photo) -> Photo:
-        painted[len(painted)] = image[stencil.core]
+    def note(blend_mask: BlendMask, image: Photo) -> Photo:
+        painted[len(painted)] = image[blend_mask.core]
         return image
 
-    def plant(stencil: Stencil, image: Photo) -> Photo:
-        inside = Stencil(stencil.region, 6).core
+    def plant(blend_mask: BlendMask, image: Photo) -> Photo:
+        inside = BlendMask(blend_mask.region, 6).core
         scene = landscapes.Landscape(image, np.zeros(image.shape[:2], np.uint8))
-        return scene.with_object(inside if inside.any() else stencil.region, rng).photo
+        return scene.with_object(inside if inside.any() else blend_mask.region, rng).photo
 
     samples = run(note)
     # The truth does not come from the filter: rendered snow is bright in every channel, and nothing else is.

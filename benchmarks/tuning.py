@@ -9,7 +9,7 @@ import numpy as np
 
 import whitecap
 from benchmarks.common import bundle, held_out_mastr
-from training import landscapes
+from support import landscapes
 from whitecap.cli.results import show_tuning
 from whitecap.recipes import STARTERS
 

@@ -14,7 +14,5 @@ if __name__ == "__main__":
     outs = {True: WORK / "checked", False: WORK / "unchecked"}
     for checked, out in outs.items():
         samples = whitecap.run(folder, train, out, plan="steps-10", filter=checked)
-        print(
-            out, sum(len(sample.turned_down) for sample in samples), "pictures turned down;", samples.summary.statuses
-        )
+        print(out, sum(len(sample.rejected) for sample in samples), "pictures turned down;", samples.summary.statuses)
     show_evaluation(whitecap.evaluate(folder, train, list(outs.values()), lars()))

@@ -6,8 +6,8 @@ from huggingface_hub import constants, hf_hub_download
 from huggingface_hub.errors import LocalEntryNotFoundError
 from hypothesis import settings
 
-from tests import checkpoints
-from tests.tools import own_segmenter, whitecap
+from support import checkpoints
+from support.tools import own_segmenter, whitecap
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")

@@ -6,7 +6,7 @@ import numpy as np
 from PIL import Image
 from pycocotools import mask as coco
 
-from tests.tools import noise_photo, save, seascape, write
+from support.tools import noise_photo, save, seascape, write
 
 COLOURS = np.array([(255, 0, 0), (0, 0, 255), (0, 255, 255)], np.uint8)
 VOC_PALETTE = [(0, 0, 0), (128, 0, 0), (0, 128, 0), (128, 128, 0)]

@@ -8,15 +8,15 @@ import pytest
 from diffusers import ControlNetModel
 from huggingface_hub import constants
 
-from tests.tools import QUICK, marine_dataset, refusal, save, seascape, warnings_of, whitecap, write
+from support.tools import QUICK, marine_dataset, refusal, save, seascape, warnings_of, whitecap, write
 from whitecap import Dataset
-from whitecap.bundle import Bundle
+from whitecap.bundle.manifest import Bundle
+from whitecap.checkpoints.hub import Checkpoint
 from whitecap.engines.networks import Networks
 from whitecap.exporter import segments
-from whitecap.exporter.hub import Checkpoint
-from whitecap.runtime.settings import Settings
-from whitecap.runtime.tuned import Tuning
-from whitecap.runtime.workshop import Workshop
+from whitecap.runtime.job.maker import SampleMaker
+from whitecap.runtime.job.settings import Settings
+from whitecap.runtime.job.tuning import Tuning
 
 
 @pytest.fixture
@@ -153,7 +153,7 @@ def test_a_size_works_once_it_is_built(bundle_copy, tmp_path):
 def test_damaged_sizes_and_tunings_are_named_and_do_not_stop_a_run(bundle_copy, tmp_path, content):
     data = marine_dataset(tmp_path / "data")
     settings = Settings(size="128x64", steps=2, filter=False)
-    tuning = Tuning().store_for(Workshop(Bundle.open(bundle_copy), Dataset.open(data), settings))
+    tuning = Tuning().store_for(SampleMaker(Bundle.open(bundle_copy), Dataset.open(data), settings))
     write(tuning, content[:-1])
     write(bundle_copy / "engines/sizes.json", content)
     assert f"damaged in engines/sizes.json, tuning/{tuning.name}" in whitecap("doctor", bundle_copy)

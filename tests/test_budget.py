@@ -6,14 +6,14 @@ import numpy as np
 import pytest
 
 import whitecap as package
-from tests.tools import QUICK, marine_dataset, records, whitecap
+from support.tools import QUICK, marine_dataset, records, whitecap
+from whitecap.datasets.stats import survey
 from whitecap.engines.base import OutOfDeviceMemoryError
 from whitecap.engines.networks import Networks
-from whitecap.runtime import backlog
-from whitecap.runtime.pacing import Pacer
-from whitecap.runtime.survey import survey
-from whitecap.runtime.tuned import Tuning
-from whitecap.runtime.workshop import Workshop
+from whitecap.runtime.job import queue
+from whitecap.runtime.job.deadline import Pacer
+from whitecap.runtime.job.maker import SampleMaker
+from whitecap.runtime.job.tuning import Tuning
 
 OPTIONS = {"size": "128x64", "steps": 5, "filter": False, "began": 0.0}
 
@@ -75,7 +75,7 @@ def test_what_cannot_be_met_is_said_before_one_sample_is_done(marine_bundle, dat
 
 def test_a_tuned_bundle_says_so_before_anything_is_loaded(marine_bundle, dataset, device, monkeypatch):
     monkeypatch.setattr(Tuning, "stored_for", lambda _: Tuning(batch_seconds={1: 1.5, 2: 2, 4: 3}))
-    monkeypatch.setattr(Workshop, "start", lambda *_: pytest.fail("started"))
+    monkeypatch.setattr(SampleMaker, "start", lambda *_: pytest.fail("started"))
     with pytest.raises(package.WhitecapError, match=r"about 1\.5 s"):
         package.run(marine_bundle, dataset, latency="1s", **OPTIONS)
     assert [Tuning.stored_for(None).best_batch_size(latency) for latency in (2, 3, np.inf)] == [1, 2, 4]
@@ -118,8 +118,8 @@ def test_the_next_window_is_not_read_if_that_would_be_late(marine_bundle, datase
         device.now += 10
         return survey(*given)
 
-    monkeypatch.setattr(backlog, "WINDOW", 4)
-    monkeypatch.setattr(backlog, "survey", slow_survey)
+    monkeypatch.setattr(queue, "WINDOW", 4)
+    monkeypatch.setattr(queue, "survey", slow_survey)
     assert len([*package.run(marine_bundle, dataset, budget=20, **OPTIONS)]) == 4
     assert device.now <= 20
 

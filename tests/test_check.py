@@ -10,7 +10,7 @@ from PIL import Image
 from scipy.special import logit
 
 import whitecap as package
-from tests.tools import (
+from support.tools import (
     noise_photo,
     read,
     read_mask,
@@ -24,16 +24,16 @@ from tests.tools import (
     write,
 )
 from whitecap.arrays import Size, resize_photo
-from whitecap.bundle import Bundle
+from whitecap.bundle.engines import open_networks, profiles
+from whitecap.bundle.manifest import Bundle
+from whitecap.datasets.stats import most_useful_first, survey
 from whitecap.engines.selection import cache_for_target
-from whitecap.runtime import generate
-from whitecap.runtime.autoencoder import to_signed
-from whitecap.runtime.building import open_networks, profiles
-from whitecap.runtime.check import fitting
-from whitecap.runtime.check.checker import Checker
-from whitecap.runtime.check.reference import folds_of, reference_pairs
-from whitecap.runtime.filters import ClipSeg
-from whitecap.runtime.survey import most_useful_first, survey
+from whitecap.runtime.checks import calibration as fitting
+from whitecap.runtime.checks.checker import Checker
+from whitecap.runtime.checks.reference import folds_of, reference_pairs
+from whitecap.runtime.checks.segmenters import ClipSeg
+from whitecap.runtime.diffusion.vae import to_signed
+from whitecap.runtime.generate import pipeline as generate
 
 MASTR = package.read_classes("mastr1325")
 BOAT = slice(300, 340), slice(230, 294)

@@ -5,10 +5,10 @@ import pytest
 from scipy.special import logit
 
 import whitecap as package
-from tests.tools import records
+from support.tools import records
 from whitecap.recipes import load_recipe
-from whitecap.runtime.filters import Filter, Vocabulary, best_words
-from whitecap.runtime.repaint import choose_ground
+from whitecap.runtime.checks.segmenters import Filter, Vocabulary, best_words
+from whitecap.runtime.repaint.pipeline import choose_ground
 
 RUGD = package.read_classes("rugd")
 SKY, GRASS, TREE, PERSON, SNOW, IGNORE = 7, 3, 4, 17, 25, 0

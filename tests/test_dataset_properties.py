@@ -7,8 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from tests.made_up import paletted
-from tests.tools import (
+from support.tools import (
     MARINE_CLASSES,
     QUICK,
     marine_dataset,
@@ -20,6 +19,7 @@ from tests.tools import (
     whitecap,
     write,
 )
+from tests.made_up import paletted
 
 SEEDS = st.integers(0, 2**32)
 NAMES = ["water", "sky", "shore", "ignore"]

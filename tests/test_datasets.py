@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tests.tools import (
+from support.tools import (
     MARINE_CLASSES,
     read,
     refusal,
@@ -11,10 +11,10 @@ from tests.tools import (
     write,
 )
 from whitecap import Dataset, Source, WhitecapError, inspect, read_classes
+from whitecap.bundle.palette import ADE20K
 from whitecap.datasets.class_files import BUILT_IN, classes_csv
 from whitecap.datasets.classes import ClassTable, LabelClass
 from whitecap.recipes import load_recipe
-from whitecap.runtime.palette import ADE20K
 
 CLEAN = "id,name,colour,role\n0,Kraken,#ff0000,object\n1,water,#0000ff,\n"
 

@@ -8,7 +8,7 @@ from huggingface_hub import constants
 
 import whitecap as package
 from benchmarks import starter_snow
-from tests.tools import read, records, whitecap, write
+from support.tools import read, records, whitecap, write
 from whitecap.recipes import STARTERS
 
 

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from PIL import ExifTags, Image
 
+from support.tools import MARINE_CLASSES, noise_photo, read_mask, read_photo, refusal, save, seascape, whitecap, write
 from tests.made_up import COLOURS, ENCODINGS, paletted
-from tests.tools import MARINE_CLASSES, noise_photo, read_mask, read_photo, refusal, save, seascape, whitecap, write
 from whitecap import Dataset, Source, WhitecapError
 from whitecap.datasets.classes import ClassTable, LabelClass
 

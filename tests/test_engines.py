@@ -12,15 +12,15 @@ import tensorrt_rtx
 from cuda.bindings import runtime
 
 import whitecap as package
-from tests.simulated_gpu import DeviceFault, SimulatedCuda, SimulatedCudaSession, SimulatedTensorRT
-from tests.tools import QUICK, marine_dataset, psnr, read, records, refusal, warnings_of, whitecap
-from whitecap.bundle import Bundle
+from support.simulated_gpu import DeviceFault, SimulatedCuda, SimulatedCudaSession, SimulatedTensorRT
+from support.tools import QUICK, marine_dataset, psnr, read, records, refusal, warnings_of, whitecap
+from whitecap.bundle.engines import open_networks
+from whitecap.bundle.manifest import Bundle
 from whitecap.engines import cuda as device
 from whitecap.engines import selection, tensorrt_engine
 from whitecap.engines.networks import mismatch
 from whitecap.engines.tensorrt_builder import build_engine
 from whitecap.engines.tensorrt_cache import BuildJob
-from whitecap.runtime.building import open_networks
 
 TARGET = ["--engine", "tensorrt", "--target", "sm86", "--size", "128x64", "--batch-size", "2"]
 ILLEGAL_ADDRESS = runtime.cudaError_t.cudaErrorIllegalAddress

@@ -6,16 +6,16 @@ from diffusers.models.attention_processor import Attention
 from diffusers.models.upsampling import Upsample2D
 from huggingface_hub import constants
 
-from tests.tools import REPOSITORY
-from whitecap.bundle import Bundle
+from support.tools import REPOSITORY
+from whitecap.bundle.manifest import Bundle
+from whitecap.checkpoints.diffusion import _palette
+from whitecap.checkpoints.hub import Checkpoint
 from whitecap.engines.networks import Networks
 from whitecap.engines.selection import cache_for_target, open_engine
 from whitecap.errors import WhitecapError
 from whitecap.exporter import segments
 from whitecap.exporter.bundling import _write_graphs
-from whitecap.exporter.checkpoints import _palette
 from whitecap.exporter.eager import Tracer
-from whitecap.exporter.hub import Checkpoint
 from whitecap.exporter.layers import FoldedUpsample, FusedAttention, use_fast_layers
 from whitecap.progress import silent
 
@@ -42,7 +42,7 @@ def test_each_weight_is_in_one_segment_and_none_has_over_1_gb(published):
             UNet2DConditionModel.load_config(published / "stable-diffusion-v1-5/unet")
         )
         use_fast_layers(unet)
-    cut = segments.cut_denoiser(unet, None).values()
+    cut = segments.denoiser_segments(unet, None).values()
     assert sorted(id(weight) for one in cut for weight in one.parameters()) == sorted(map(id, unet.parameters()))
     assert max(2 * sum(weight.numel() for weight in one.parameters()) for one in cut) < 1e9
 

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from support.tools import noise_photo, refusal, save, seascape, whitecap, write
 from tests import made_up
-from tests.tools import noise_photo, refusal, save, seascape, whitecap, write
 from whitecap import Dataset, WhitecapError
 
 NAMES = ["boat", "water", "sky"]

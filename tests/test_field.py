@@ -17,7 +17,7 @@ import pytest
 
 import whitecap as package
 from benchmarks.kills import killed_and_resumed
-from tests.tools import (
+from support.tools import (
     QUICK,
     REPOSITORY,
     contents,
@@ -31,10 +31,11 @@ from tests.tools import (
     write,
 )
 from whitecap.arrays import Size
-from whitecap.bundle import Bundle
+from whitecap.bundle import doctor as readiness
+from whitecap.bundle import engines as building
+from whitecap.bundle.manifest import Bundle
 from whitecap.engines import diagnosis, onnx_runtime
 from whitecap.exporter import bundling
-from whitecap.runtime import building, readiness
 
 CLI = [sys.executable, REPOSITORY / "cli.py"]
 

@@ -3,10 +3,10 @@ import pytest
 from safetensors.numpy import load_file
 
 import whitecap as package
-from tests.tools import QUICK, read, records, refusal, save, seascape, whitecap, write
-from whitecap.exporter.finetune import Trainer
+from support.tools import QUICK, read, records, refusal, save, seascape, whitecap, write
+from whitecap.bundle.palette import ADE20K, Palette
 from whitecap.recipes import STARTERS
-from whitecap.runtime.palette import ADE20K, Palette
+from whitecap.training.controlnet import Trainer
 
 WEIGHTS = "diffusion_pytorch_model.safetensors"
 

@@ -8,9 +8,7 @@ import pytest
 from PIL import Image
 from pycocotools.coco import COCO
 
-from tests import made_up
-from tests.made_up import ENCODINGS
-from tests.tools import (
+from support.tools import (
     MARINE_CLASSES,
     QUICK,
     noise_photo,
@@ -23,6 +21,8 @@ from tests.tools import (
     whitecap,
     write,
 )
+from tests import made_up
+from tests.made_up import ENCODINGS
 from whitecap import Dataset, Source, inspect, read_classes, run
 
 

@@ -7,7 +7,7 @@ import pytest
 
 import whitecap as package
 from benchmarks.common import full_size
-from tests.tools import read, records, whitecap, write
+from support.tools import read, records, whitecap, write
 
 pytestmark = pytest.mark.full_size
 

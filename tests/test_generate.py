@@ -12,15 +12,15 @@ from scipy import ndimage
 from transformers import CLIPTokenizer
 
 import whitecap as package
-from tests.tools import QUICK, REPOSITORY, marine_dataset, noise_photo, read, records, save, seascape, whitecap, write
+from support.tools import QUICK, REPOSITORY, marine_dataset, noise_photo, read, records, save, seascape, whitecap, write
 from whitecap.arrays import Size
+from whitecap.bundle.palette import ADE20K
 from whitecap.exporter.bundling import _save_tokenizer
 from whitecap.recipes import load_recipe
-from whitecap.runtime.condition import paint_condition
-from whitecap.runtime.layout import lay_out
-from whitecap.runtime.palette import ADE20K
-from whitecap.runtime.prompts import check_longest_prompt, prompt_for
-from whitecap.runtime.tokenizer import Tokenizer
+from whitecap.runtime.diffusion.text import Tokenizer
+from whitecap.runtime.generate.composite import lay_out
+from whitecap.runtime.generate.condition import paint_condition
+from whitecap.runtime.generate.prompts import check_longest_prompt, prompt_for
 
 MARINE = load_recipe("marine")
 LARS = package.read_classes("lars").ready()

@@ -8,12 +8,12 @@ from peft import LoraConfig, get_peft_model_state_dict
 from PIL import Image
 from transformers import CLIPTokenizer
 
-from tests import references
-from tests.tools import MARINE_CLASSES, psnr, read, records, save, seascape, whitecap, write
+from support import references
+from support.tools import MARINE_CLASSES, psnr, read, records, save, seascape, whitecap, write
 from whitecap.errors import WhitecapError
 from whitecap.exporter.bundling import _save_tokenizer
-from whitecap.runtime.schedulers import NoiseSchedule, Solver, schedule
-from whitecap.runtime.tokenizer import Tokenizer
+from whitecap.runtime.diffusion.schedulers import NoiseSchedule, Solver, steps_of
+from whitecap.runtime.diffusion.text import Tokenizer
 
 
 @pytest.fixture(scope="module")
@@ -118,7 +118,7 @@ def test_solvers_match_diffusers(solver, kind, prediction, spacing, count):
     config |= {"timestep_spacing": spacing} if spacing else {}
     theirs, noise = kind.from_config(config), NoiseSchedule(**config)
     theirs.set_timesteps(count)
-    steps, ours, rng = schedule(noise, solver, count), Solver(noise, solver), np.random.default_rng(0)
+    steps, ours, rng = steps_of(noise, solver, count), Solver(noise, solver), np.random.default_rng(0)
     assert [step.timestep for step in steps] == theirs.timesteps.tolist()
     x = rng.standard_normal((1, 4, 4, 4), np.float32)
     for step, t in zip(steps, theirs.timesteps, strict=True):

@@ -3,7 +3,7 @@ import pytest
 from PIL import Image
 from scipy import stats
 
-from tests.tools import seascape
+from support.tools import seascape
 from whitecap.evaluation.classical import augmented
 from whitecap.evaluation.marine_metrics import MarineTally
 from whitecap.evaluation.statistics import Estimate

@@ -8,7 +8,7 @@ import pytest
 from click.testing import CliRunner
 
 import whitecap as package
-from tests.tools import (
+from support.tools import (
     MARINE_CLASSES,
     QUICK,
     contents,

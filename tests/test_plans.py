@@ -11,20 +11,20 @@ from PIL import Image
 from scipy import ndimage
 
 import whitecap as package
-from tests import references
-from tests.tools import marine_dataset, noise_photo, psnr, read, records, refusal, whitecap
+from support import references
+from support.tools import marine_dataset, noise_photo, psnr, read, records, refusal, whitecap
 from whitecap.arrays import Size, resize_photo
-from whitecap.bundle import Bundle
+from whitecap.bundle.manifest import Bundle
 from whitecap.engines import networks
 from whitecap.engines.networks import Networks
 from whitecap.engines.onnx_runtime import OnnxRuntimeEngine
-from whitecap.evaluation.plan_trials import MARGINS, Bench, Trials
+from whitecap.evaluation.plan_measurements import MARGINS, Measurer, PlanMeasurements
 from whitecap.progress import silent
 from whitecap.recipes import STARTERS
-from whitecap.runtime.denoiser import Denoiser
-from whitecap.runtime.plans import EXACT, PLANS, Plan, plan_named
-from whitecap.runtime.settings import Settings
-from whitecap.runtime.workshop import Workshop
+from whitecap.runtime.diffusion.denoiser import Denoiser
+from whitecap.runtime.diffusion.plans import EXACT, PLANS, Plan, plan_named
+from whitecap.runtime.job.maker import SampleMaker
+from whitecap.runtime.job.settings import Settings
 
 RUGD = package.read_classes("rugd")
 
@@ -76,11 +76,11 @@ def test_a_graph_is_freed_before_its_other_precision_is_loaded(marine_bundle, tm
         return network
 
     monkeypatch.setattr(OnnxRuntimeEngine, "load", loading)
-    workshop = Workshop(
+    maker = SampleMaker(
         Bundle.open(marine_bundle), package.Dataset.open(marine_dataset(tmp_path)), Settings(filter=False)
     )
     for plan in ("exact", "reuse+int8", "steps-10+int8", "exact"):
-        workshop.start(plan_named(plan), 1, silent)
+        maker.start(plan_named(plan), 1, silent)
     assert [labels.count(label) for label in ("unet_up", "unet_up.int8", "vae_decoder")] == [2, 1, 1]
 
 
@@ -118,7 +118,7 @@ def test_only_a_leading_candidate_is_finished_and_it_is_filtered_again(own_filte
 
 
 def trials(plan, changes, spread=0.002, sources=20):
-    rng, made = np.random.default_rng(len(changes)), Trials(plan, seconds=1, kept=1)
+    rng, made = np.random.default_rng(len(changes)), PlanMeasurements(plan, seconds=1, kept=1)
     for source in range(sources):
         made.measures[str(source)].append(
             {name: 0.5 + changes.get(name, 0) + rng.normal(0, spread) for name in MARGINS}
@@ -158,7 +158,7 @@ def without_small_objects(image):
 )
 def test_tune_turns_down_blur_lost_small_objects_and_sameness(starter_bundle, real_pairs, monkeypatch, spoil, measure):
     """The "generator" gives each real photo, with a small boat, in one of two lights."""
-    make, photos = Workshop.make, {source.name: source.photo for source in package.Dataset.open(real_pairs).sources}
+    make, photos = SampleMaker.make, {source.name: source.photo for source in package.Dataset.open(real_pairs).sources}
 
     def drawing(self, orders, plan, *rest):
         (sample,) = make(self, orders, Plan(name=plan.name, steps=1), *rest)
@@ -168,7 +168,7 @@ def test_tune_turns_down_blur_lost_small_objects_and_sameness(starter_bundle, re
             image = image // np.uint8([2, 2, 1])
         return [replace(sample, image=spoil(image) if spoil and plan != EXACT else image, mask=mask)]
 
-    monkeypatch.setattr(Workshop, "make", drawing)
+    monkeypatch.setattr(SampleMaker, "make", drawing)
     tuning = package.tune(starter_bundle, real_pairs, plans=[Plan(name="spoilt")], steps=19)
     change, margin = tuning.results[1].changes[measure]
     assert (tuning.results[1].outcome, tuning.plan) == ("failed", EXACT)
@@ -191,7 +191,7 @@ def scripted(monkeypatch):
         made.rounds, made.kept, made.seconds = made.rounds + 1, made.kept + 1, sum(made.making)
         makers[made.plan.name] = maker
 
-    monkeypatch.setattr(Bench, "measure", measure)
+    monkeypatch.setattr(Measurer, "measure", measure)
     return makers
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.tools import contents, psnr, read, records, refusal, warnings_of, whitecap
+from support.tools import contents, psnr, read, records, refusal, warnings_of, whitecap
 
 
 @pytest.fixture

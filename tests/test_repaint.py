@@ -10,16 +10,27 @@ from hypothesis import strategies as st
 from scipy import ndimage
 
 import whitecap as package
-from tests.tools import noise_photo, own_segmenter, read, read_mask, read_photo, records, refusal, save, whitecap, write
+from support.tools import (
+    noise_photo,
+    own_segmenter,
+    read,
+    read_mask,
+    read_photo,
+    records,
+    refusal,
+    save,
+    whitecap,
+    write,
+)
 from whitecap.arrays import Size
-from whitecap.bundle import Bundle
+from whitecap.bundle.engines import profiles
+from whitecap.bundle.manifest import Bundle
 from whitecap.engines.networks import Networks
 from whitecap.engines.selection import cache_for_target
-from whitecap.runtime.building import profiles
-from whitecap.runtime.filters import Filter
-from whitecap.runtime.inpaint import Inpainting
-from whitecap.runtime.paste import Stencil
-from whitecap.runtime.tiles import Canvas
+from whitecap.imaging.blending import BlendMask
+from whitecap.imaging.tiles import TileGrid
+from whitecap.runtime.checks.segmenters import Filter
+from whitecap.runtime.repaint.inpainting import Inpainting
 
 RUGD = package.read_classes("rugd")
 FEW = "surface.candidates = 2\nsurface.max_candidates = 2\nsampler.steps = 2\n"
@@ -98,17 +109,15 @@ def test_nothing_outside_the_region_changes(snow_bundle, tmp_path_factory, seed,
 def test_tiles_cover_the_region_and_enlarge_at_most_twofold(seed, width, height):
     rng, region = np.random.default_rng(seed), np.zeros((height, width), bool)
     region[rng.integers(height, size=4), rng.integers(width, size=4)] = True
-    canvas = Canvas.fitting(Size(width, height), Size(512, 384))
-    covered = np.zeros(np.multiply(canvas.cells(region).shape, 8), bool)
-    for tile in canvas.tiles(canvas.cells(region)):
+    grid = TileGrid.fitting(Size(width, height), Size(512, 384))
+    covered = np.zeros(np.multiply(grid.cells(region).shape, 8), bool)
+    for tile in grid.tiles(grid.cells(region)):
         assert covered[tile].shape == (384, 512)
         covered[tile] = True
     ys, xs = np.nonzero(region)
-    assert covered[
-        ((ys + 0.5) * canvas.scaled.height / height).astype(int), ((xs + 0.5) * canvas.scale).astype(int)
-    ].all()
-    assert 2 * canvas.scaled.width >= width
-    assert 2 * canvas.scaled.height >= height
+    assert covered[((ys + 0.5) * grid.scaled.height / height).astype(int), ((xs + 0.5) * grid.scale).astype(int)].all()
+    assert 2 * grid.scaled.width >= width
+    assert 2 * grid.scaled.height >= height
 
 
 class ToneNetworks:
@@ -147,8 +156,8 @@ def test_denoised_tiles_leave_no_seam(snow_bundle):
     source = package.Source("a", np.full((256, 720), 3, np.uint8), np.full((256, 720, 3), 99, np.uint8))
     samples = package.run(snow_bundle, package.Dataset([source], RUGD), filter=False, steps=4, count=3)
     steps = np.mean([np.abs(np.diff(sample.image.astype(int), axis=1)).mean(axis=(0, 2)) for sample in samples], axis=0)
-    canvas = Canvas.fitting(Size(720, 256), Size(128, 128))
-    ends = {2 * end - 1 for _, x in canvas.tiles(canvas.cells(source.mask > 0)) for end in (x.start, x.stop)} - {
+    grid = TileGrid.fitting(Size(720, 256), Size(128, 128))
+    ends = {2 * end - 1 for _, x in grid.tiles(grid.cells(source.mask > 0)) for end in (x.start, x.stop)} - {
         -1,
         719,
     }
@@ -158,7 +167,7 @@ def test_denoised_tiles_leave_no_seam(snow_bundle):
 
 def test_the_band_blends_inside_the_edge_and_not_at_the_photos_border():
     region = np.arange(8)[None].repeat(3, axis=0) >= 2
-    pasted = Stencil(region, 3).paste(np.zeros((3, 8, 3), np.uint8), np.full((3, 8, 3), 200, np.uint8))
+    pasted = BlendMask(region, 3).paste(np.zeros((3, 8, 3), np.uint8), np.full((3, 8, 3), 200, np.uint8))
     assert pasted[0, :, 0].tolist() == [0, 0, 50, 100, 150, 200, 200, 200]
 
 

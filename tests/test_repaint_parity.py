@@ -8,17 +8,17 @@ import torch
 from scipy.special import expit
 
 import whitecap as package
-from tests import references
-from tests.tools import noise_photo, psnr
+from support import references
+from support.tools import noise_photo, psnr
 from whitecap.arrays import Size
-from whitecap.bundle import Bundle
+from whitecap.bundle.engines import open_networks
+from whitecap.bundle.manifest import Bundle
 from whitecap.recipes import load_recipe
-from whitecap.runtime.building import open_networks
-from whitecap.runtime.filters import Filter
-from whitecap.runtime.inpaint import Inpainting
-from whitecap.runtime.method import Pace
-from whitecap.runtime.plans import EXACT
-from whitecap.runtime.tokenizer import TEXT_TOKENIZER, Tokenizer
+from whitecap.runtime.checks.segmenters import Filter
+from whitecap.runtime.diffusion.plans import EXACT
+from whitecap.runtime.diffusion.text import TEXT_TOKENIZER, Tokenizer
+from whitecap.runtime.pipeline import Pace
+from whitecap.runtime.repaint.inpainting import Inpainting
 
 WINTER = load_recipe("winter")
 PHOTO = noise_photo((16, 16)).repeat(8, 0).repeat(8, 1)
@@ -39,10 +39,10 @@ def ours(snow_bundle, networks):
     for name, (section, strength) in PASSES.items():
         ids = map(tokenizer, (section.negative, section.prompt))
         text = np.concatenate([networks("text_encoder", token_ids=one)["text_embedding"] for one in ids])
-        course = EXACT.course(WINTER.sampler, bundle.manifest.noise_schedule)
-        steps = course.steps[-int(20 * strength) :]
+        schedule = EXACT.schedule(WINTER.sampler, bundle.manifest.noise_schedule)
+        steps = schedule.steps[-int(20 * strength) :]
         latents, _ = inpainting.denoise(
-            inpainting.noised(NOISE, steps[0]) if strength < 1 else NOISE, text, course, steps, Pace()
+            inpainting.noised(NOISE, steps[0]) if strength < 1 else NOISE, text, schedule, steps, Pace()
         )
         pixels[name] = np.clip([inpainting.decode(latent) for latent in latents], -1, 1)
     return pixels

@@ -6,7 +6,7 @@ import shutil
 import pytest
 from playwright.sync_api import sync_playwright
 
-from tests.tools import QUICK, noise_photo, records, save, seascape, whitecap, write
+from support.tools import QUICK, noise_photo, records, save, seascape, whitecap, write
 from whitecap.report.page import Diversity, write_report
 
 MARKUP = "<img src=x onerror=\"document.title='ran'\">"

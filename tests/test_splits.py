@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.tools import refusal, write
+from support.tools import refusal, write
 from whitecap import Dataset, WhitecapError
 
 FRAMES = ["images/a.jpg", "masks/a.png", "images/b.jpg", "masks/b.png"]

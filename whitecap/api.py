@@ -8,14 +8,16 @@ from pathlib import Path
 from typing import Any
 
 from whitecap.arrays import Size
-from whitecap.bundle import Bundle
+from whitecap.bundle.build import Build, Builder
+from whitecap.bundle.engines import build_missing, open_networks
+from whitecap.bundle.manifest import Bundle
 from whitecap.datasets.class_files import classes_csv
 from whitecap.datasets.dataset import Dataset
 from whitecap.datasets.inspection import Inspection, inspect_dataset
 from whitecap.datasets.merging import merge_shards
 from whitecap.engines.graph import Precision
 from whitecap.errors import Finding, WhitecapError
-from whitecap.evaluation.audit import Audit
+from whitecap.evaluation.check import Check
 from whitecap.evaluation.experiment import MOST_TEST_PAIRS, POOL, Evaluation, Pairs, refuse_leaks, run_experiment
 from whitecap.evaluation.tuner import Tuner
 from whitecap.files import write_whole
@@ -24,12 +26,10 @@ from whitecap.recipes import for_starter, load_recipe, revise
 from whitecap.recipes.schema import GenerateRecipe, Models, Recipe
 from whitecap.report.page import write_report
 from whitecap.report.previews import merge_previews
-from whitecap.runtime.building import build_missing, open_networks
-from whitecap.runtime.building_ahead import Build, BuildOrder
-from whitecap.runtime.plans import Plan, plan_named
-from whitecap.runtime.run import Run
-from whitecap.runtime.settings import Settings
-from whitecap.runtime.tuned import Tuning
+from whitecap.runtime.diffusion.plans import Plan, plan_named
+from whitecap.runtime.job.run import Run
+from whitecap.runtime.job.settings import Settings
+from whitecap.runtime.job.tuning import Tuning
 
 Where = str | Path
 
@@ -90,7 +90,7 @@ def finetune(
         raise WhitecapError(f"The recipe {recipe} has no ControlNet to fine-tune. Use marine, or one like it.")
     opened = _dataset(dataset).real()
     _require_torch("finetune")
-    from whitecap.exporter.finetune import Training, finetune_controlnet
+    from whitecap.training.controlnet import Training, finetune_controlnet
 
     return finetune_controlnet(loaded, models, opened, Path(out), Training(**options), progress)
 
@@ -119,7 +119,7 @@ def build(
     """Make a bundle ready for this device, or with `target` for another, and verify what can be."""
     wanted, workspace = [*map(Size.parse, sizes)], _bytes(max_memory) if max_memory else None
     batch_size, opened = Settings(batch_size=batch_size).batch_size or 1, Bundle.open(bundle)
-    order = BuildOrder(opened, wanted or opened.built_sizes(), batch_size, workspace, int8)
+    order = Builder(opened, wanted or opened.built_sizes(), batch_size, workspace, int8)
     if target and engine not in ("auto", "tensorrt"):
         raise WhitecapError(f"--target is for --engine tensorrt. The {engine} engine needs no building ahead.")
     result = order.for_target(target, progress) if target else order.here(engine, progress)
@@ -148,8 +148,8 @@ def merge(shards: Sequence[Where], out: Where, *, progress: Progress = silent) -
 
 def doctor(bundle: Where | None = None) -> list[Finding]:
     """Examine this machine, run a small graph on each engine, and say whether `bundle` fits."""
+    from whitecap.bundle.doctor import examine_bundle
     from whitecap.engines.diagnosis import examine_machine, try_engines  # onnx would double other commands' start-up
-    from whitecap.runtime.readiness import examine_bundle
 
     engines, chosen = try_engines()
     return [*examine_machine(), *engines, *(examine_bundle(Bundle.open(bundle), chosen) if bundle and chosen else [])]
@@ -170,9 +170,9 @@ def tune(
     `baseline` is another bundle to take `exact` from, such as this one without its few-step LoRA.
     `options` are `engine`, `size`, `recipe`, `steps` and `seed`, as for `run`.
     """
-    settings, rivals = Settings(budget=time_limit, **options), [*map(plan_named, plans)]
+    settings, candidates = Settings(budget=time_limit, **options), [*map(plan_named, plans)]
     standard = Bundle.open(baseline) if baseline else None
-    return Tuner(Bundle.open(bundle), standard, _dataset(dataset).real(), settings, progress).tune(rivals)
+    return Tuner(Bundle.open(bundle), standard, _dataset(dataset).real(), settings, progress).tune(candidates)
 
 
 def check(
@@ -182,9 +182,9 @@ def check(
     *,
     engine: str = "auto",
     progress: Progress = silent,
-) -> Audit:
+) -> Check:
     """A lazy iterator of each pair's score, by a head that is fitted on the real pairs of `reference`."""
-    return Audit(Bundle.open(bundle), _dataset(dataset, "all"), _dataset(reference).real(), engine, progress)
+    return Check(Bundle.open(bundle), _dataset(dataset, "all"), _dataset(reference).real(), engine, progress)
 
 
 def evaluate(

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from whitecap import api
-from whitecap.bundle import MANIFEST
+from whitecap.bundle.manifest import MANIFEST
 from whitecap.progress import Progress, silent
 from whitecap.recipes import STARTERS
 

@@ -204,7 +204,7 @@ def check(bundle: str, reference: str, engine: str, as_json: bool, **options: An
             if as_json:
                 click.echo(json.dumps(dataclasses.asdict(score)))
     if not as_json:
-        results.show_audit(audit, scores)
+        results.show_check(audit, scores)
         finish(f"Checked {len(scores)} pairs")
     if failed := [score.reason for score in scores if score.status == "failed"]:
         raise whitecap.WhitecapError(f"{len(failed)} pairs could not be checked. The first: {failed[0]}")

@@ -9,14 +9,14 @@ from whitecap.cli.console import say, table
 from whitecap.progress import duration
 
 if TYPE_CHECKING:
-    from whitecap.bundle import Bundle
+    from whitecap.bundle.build import Build
+    from whitecap.bundle.manifest import Bundle
     from whitecap.datasets.inspection import Inspection
-    from whitecap.evaluation.audit import Audit, Score
+    from whitecap.evaluation.check import Check, Score
     from whitecap.evaluation.experiment import Evaluation
-    from whitecap.runtime.building_ahead import Build
-    from whitecap.runtime.forecast import Forecast
-    from whitecap.runtime.run import Run
-    from whitecap.runtime.tuned import Tuning
+    from whitecap.runtime.job.forecast import Forecast
+    from whitecap.runtime.job.run import Run
+    from whitecap.runtime.job.tuning import Tuning
 
 MOST_FAULTS_SHOWN = 10
 STARTER_NOTICE = "The starter models are for trying the tool, not for making training data."
@@ -104,9 +104,9 @@ def show_run(run: Run) -> None:
     ]:
         say(f"Most rejected styles: {', '.join(worst[:3])}. The report lists all.")
     counts = [f"{summary.statuses[status]} {status}" for status in ("kept", "rejected", "skipped", "failed")]
-    if earlier := run.backlog.total - run.backlog.left:
+    if earlier := run.queue.total - run.queue.left:
         counts.append(f"{earlier} from before")
-    if unmade := run.backlog.left - summary.statuses.total():
+    if unmade := run.queue.left - summary.statuses.total():
         counts.append(f"{unmade} left for another run")
     say(f"Samples: {', '.join(counts)}.{'' if run.settings.filter else ' Their labels are unchecked.'}")
     if run.starter:
@@ -124,7 +124,7 @@ def _show_judges(judges: dict[str, str]) -> None:
             say(f"{wording}: {', '.join(names)}.")
 
 
-def show_audit(audit: Audit, scores: list[Score]) -> None:
+def show_check(audit: Check, scores: list[Score]) -> None:
     if rejected := [(score.source, score.reason) for score in scores if score.status == "rejected"]:
         table(["rejected", "reason"], rejected)
     _show_judges(audit.judges)

@@ -17,10 +17,10 @@ from whitecap.datasets.classes import ClassTable
 from whitecap.datasets.images import opened
 from whitecap.datasets.journal import begin_sample, end_sample, remove_unfinished
 from whitecap.datasets.masks import DESCRIPTIONS
-from whitecap.datasets.mirror import SourceLayout
 from whitecap.datasets.provenance import marked_file
 from whitecap.datasets.records import RECORDS_FILE, RUN_FILE, Record, read_records, read_run, record_line
 from whitecap.datasets.sample import Sample
+from whitecap.datasets.source_layout import SourceLayoutWriter
 from whitecap.datasets.sources import Source
 from whitecap.errors import WhitecapError
 from whitecap.files import is_inside, make_folder, partial_path, whole_file, write_whole
@@ -39,7 +39,7 @@ class OutputFolder:
     """`identity` is what must not differ between two runs into one folder."""
 
     def __init__(
-        self, path: Path, identity: Record, keep_conditions: bool = False, layout: SourceLayout | None = None
+        self, path: Path, identity: Record, keep_conditions: bool = False, layout: SourceLayoutWriter | None = None
     ) -> None:
         self.path = path
         self._identity = json.loads(json.dumps(identity))

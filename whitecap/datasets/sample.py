@@ -12,7 +12,7 @@ from whitecap.datasets.records import Record
 Status = Literal["kept", "rejected", "failed"]
 
 
-class TurnedDown(NamedTuple):
+class Rejected(NamedTuple):
     image: Photo
     mask: Mask
     reason: str
@@ -34,7 +34,7 @@ class Sample:
     image: Photo | None = None  # only a kept sample has an image and a mask
     mask: Mask | None = None
     condition: Photo | None = None
-    turned_down: tuple[TurnedDown, ...] = ()  # pictures that the check refused on the way
+    rejected: tuple[Rejected, ...] = ()  # pictures that the check refused on the way
 
     def failed(self, reason: str) -> "Sample":
         return replace(self, status="failed", reason=reason, image=None, mask=None)

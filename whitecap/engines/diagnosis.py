@@ -95,7 +95,7 @@ def _run_small_graph(engine: str) -> str:
         for part in ("graphs", "proofs"):
             (folder / part).mkdir()
         onnx.save(model, folder / graph.onnx_file)
-        np.savez(folder / graph.proof_file, x=x, y=np.einsum("oi,niyx->noyx", weight[..., 0, 0].astype(float), x))
+        np.savez(folder / graph.reference_file, x=x, y=np.einsum("oi,niyx->noyx", weight[..., 0, 0].astype(float), x))
         if isinstance(opened, TensorRTEngine):
             opened.cache.build_missing([graph], [], None, silent)
         Networks(opened, folder, [graph]).load([graph.name])

@@ -45,7 +45,7 @@ class Graph(BaseModel):
         return f"graphs/{self.name}.weights"
 
     @property
-    def proof_file(self) -> str:
+    def reference_file(self) -> str:
         return f"proofs/{self.name}.npz"
 
     @property

@@ -47,7 +47,7 @@ class Networks:
         for name in track(missing, "Loading and verifying", progress):
             graph = self.graphs[name].in_int8() if name in self._in_int8 else self.graphs[name]
             network = self.engine.load(graph)
-            self._prove(graph, network)
+            self._replay(graph, network)
             self._loaded[name] = network
 
     def verify(self, names: Sequence[str], progress: Progress) -> None:
@@ -67,8 +67,8 @@ class Networks:
         for name in names:
             self._loaded.pop(name, None)
 
-    def _prove(self, graph: Graph, network: Network) -> None:
-        with np.load(self._folder / graph.proof_file) as proof:
+    def _replay(self, graph: Graph, network: Network) -> None:
+        with np.load(self._folder / graph.reference_file) as proof:
             outputs = network(_typed(graph, proof))
             for name in graph.outputs:
                 fault = mismatch(self.engine.fetch(outputs[name]), proof[name], TOLERANCE[graph.precision])

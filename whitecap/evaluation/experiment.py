@@ -19,11 +19,11 @@ from whitecap.evaluation.classical import augmented
 from whitecap.evaluation.marine_metrics import MarineTally
 from whitecap.evaluation.statistics import Estimate
 from whitecap.progress import Progress, track
-from whitecap.runtime.check.features import WHOLE, on_grid, patch_features, view
-from whitecap.runtime.check.head import Head, Patches, fit_head
-from whitecap.runtime.check.review import WATERS, class_indices, class_ious, confusion
-from whitecap.runtime.filters import UNSEEN
-from whitecap.runtime.layout import DRAWN_ROLES
+from whitecap.runtime.checks.comparison import WATERS, class_indices, class_ious, confusion
+from whitecap.runtime.checks.features import WHOLE, on_grid, patch_features, view
+from whitecap.runtime.checks.head import Head, Patches, fit_head
+from whitecap.runtime.checks.segmenters import UNSEEN
+from whitecap.runtime.generate.composite import DRAWN_ROLES
 
 REAL_ONLY, CLASSICAL = "real only", "+ classical"
 MOST_TEST_PAIRS = 200
@@ -112,8 +112,10 @@ def run_experiment(
         return lesson
 
     test_rows = track(range(len(test.sources)), "Reading test photos", progress)
-    exams = [(patch_features(networks, picture), truth) for picture, truth in (test.read(r, names) for r in test_rows)]
-    present = {names[index] for _, truth in exams for index in np.unique(truth) if index != UNSEEN}
+    validation_set = [
+        (patch_features(networks, picture), truth) for picture, truth in (test.read(r, names) for r in test_rows)
+    ]
+    present = {names[index] for _, truth in validation_set for index in np.unique(truth) if index != UNSEEN}
     water = [index for index, name in enumerate(names) if WATERS & set(classes[name].ade20k)]
     is_marine = water and not any(classes[name].role == "ground" for name in present)
 
@@ -130,19 +132,26 @@ def run_experiment(
             added[f"+ {name}"] = [*map(lesson, rng.permutation(len(generated[name].sources))[:added_count].tolist())]
         for arm, more in added.items():
             head = fit_head([*map(real_lesson, rows), *more], seed)
-            metrics = _examine(head, exams, names, water if is_marine else [])
+            metrics = _score(head, validation_set, names, water if is_marine else [])
             scores.setdefault(arm, []).append(metrics)
             metrics["mIoU against real only"] = metrics["mIoU"] - scores[REAL_ONLY][seed]["mIoU"]
     results = {arm: {key: Estimate.of([one[key] for one in runs]) for key in runs[0]} for arm, runs in scores.items()}
     return Evaluation(
-        results, real_count, added_count, len(exams), seeds, f"{networks.engine.name} on {networks.engine.device}"
+        results,
+        real_count,
+        added_count,
+        len(validation_set),
+        seeds,
+        f"{networks.engine.name} on {networks.engine.device}",
     )
 
 
-def _examine(head: Head, exams: Sequence[tuple[Floats, Mask]], names: list[str], water: list[int]) -> dict[str, float]:
+def _score(
+    head: Head, validation_set: Sequence[tuple[Floats, Mask]], names: list[str], water: list[int]
+) -> dict[str, float]:
     counts, tally = np.zeros((len(names), len(names)), int), MarineTally()
     obstacle = [index for index, name in enumerate(names) if index not in water and name != "sky"]
-    for features, truth in exams:
+    for features, truth in validation_set:
         found = enlarged(head(features), WHOLE).argmax(0)
         counts += confusion(truth, found, len(names))
         if water:

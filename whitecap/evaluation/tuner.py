@@ -7,20 +7,20 @@ from itertools import combinations, count
 
 import numpy as np
 
-from whitecap.bundle import Bundle
+from whitecap.bundle.engines import build_missing, int8_build_seconds
+from whitecap.bundle.manifest import Bundle
 from whitecap.datasets.dataset import Dataset
 from whitecap.datasets.sources import spread
+from whitecap.datasets.stats import WINDOW, survey
 from whitecap.engines.base import OutOfDeviceMemoryError
 from whitecap.errors import WhitecapError
-from whitecap.evaluation.plan_trials import FEWEST_SOURCES, Bench, Trials
+from whitecap.evaluation.plan_measurements import FEWEST_SOURCES, Measurer, PlanMeasurements
 from whitecap.progress import Progress
-from whitecap.runtime.building import build_missing, int8_build_seconds
-from whitecap.runtime.method import Pace
-from whitecap.runtime.plans import ADD_ONS, EXACT, PLANS, Plan
-from whitecap.runtime.settings import Settings, seconds_in
-from whitecap.runtime.survey import WINDOW, survey
-from whitecap.runtime.tuned import PlanResult, Tuning
-from whitecap.runtime.workshop import Workshop
+from whitecap.runtime.diffusion.plans import ADD_ONS, EXACT, PLANS, Plan
+from whitecap.runtime.job.maker import SampleMaker
+from whitecap.runtime.job.settings import Settings, seconds_in
+from whitecap.runtime.job.tuning import PlanResult, Tuning
+from whitecap.runtime.pipeline import Pace
 
 RACE, ADD_ON_RACE, CONFIRMATION = 0.4, 0.65, 0.95  # shares of the time, by which each stage ends
 MOST_BUILDING = 0.15  # of the time, for INT8 engines
@@ -37,11 +37,11 @@ class Tuner:
     ) -> None:
         generates = bundle.manifest.recipe.method == "generate"
         settings = replace(settings, filter=not generates)
-        self.workshop = self._standard = Workshop(bundle, dataset, settings)
+        self.maker = self._standard = SampleMaker(bundle, dataset, settings)
         if baseline:
             _require_alike(bundle, baseline)
-            self._standard = Workshop(baseline, dataset, settings)
-        self._bench, self._progress, self._seed = Bench(self.workshop, dataset), progress, settings.seed
+            self._standard = SampleMaker(baseline, dataset, settings)
+        self._bench, self._progress, self._seed = Measurer(self.maker, dataset), progress, settings.seed
         self._began, self._limit = settings.began, seconds_in(settings.budget)
         # Masks alone, so that no pasted pixel takes part in a comparison of generators.
         sources = [replace(one, photo=None) if generates else one for one in spread(dataset.sources, WINDOW)]
@@ -50,14 +50,18 @@ class Tuner:
             raise WhitecapError(f"`tune` needs at least {FEWEST_SOURCES} readable sources, and found {len(surveys)}.")
         self._surveys = [surveys[index] for index in np.random.default_rng(0).permutation(len(surveys))]
         self._slowest_trial, self._notices = 0.0, list[str]()
-        self._exact, self._rivals, self._outrun = Trials(EXACT), list[Trials](), set[Trials]()
+        self._exact, self._candidates, self._outrun = (
+            PlanMeasurements(EXACT),
+            list[PlanMeasurements](),
+            set[PlanMeasurements](),
+        )
 
     def tune(self, named: Sequence[Plan]) -> Tuning:
         """Tries only the `named` plans, if there are any."""
         for plan in named:
-            self.workshop.require(plan)
+            self.maker.require(plan)
         for int8 in {False, *(plan.int8 for plan in named)}:
-            build_missing(self.workshop.bundle, self.workshop.networks, self.workshop.sizes, 1, self._progress, int8)
+            build_missing(self.maker.bundle, self.maker.networks, self.maker.sizes, 1, self._progress, int8)
         self._bench.start(self._progress)
         self._loaded_for(EXACT)
         self._ready = time.monotonic()
@@ -65,74 +69,82 @@ class Tuner:
         if named:
             self._race(named, ADD_ON_RACE, to_the_end=True)
         else:
-            self._race((plan for plan in PLANS.values() if not self.workshop.obstacle_to(plan)), RACE)
+            self._race((plan for plan in PLANS.values() if not self.maker.unsupported_reason(plan)), RACE)
             self._race(self._with_add_ons(), ADD_ON_RACE)
-        exact, winner, fresh_exact = self._exact, EXACT, Trials(EXACT)
-        results = {trials: trials.against(exact) for trials in (exact, *self._rivals)}
-        for rival in self._outrun:
-            results[rival] = results[rival].model_copy(update={"outcome": "slower", "limiting": None})
-        for rival in sorted(self._passed(), key=lambda rival: rival.seconds_each):
-            if rival.seconds_each < exact.seconds_each:
-                results[rival] = self._confirm(rival, fresh_exact)
-                if results[rival].outcome == "confirmed":
-                    winner = rival.plan
+        exact, winner, fresh_exact = self._exact, EXACT, PlanMeasurements(EXACT)
+        results = {trials: trials.against(exact) for trials in (exact, *self._candidates)}
+        for candidate in self._outrun:
+            results[candidate] = results[candidate].model_copy(update={"outcome": "slower", "limiting": None})
+        for candidate in sorted(self._passed(), key=lambda candidate: candidate.seconds_each):
+            if candidate.seconds_each < exact.seconds_each:
+                results[candidate] = self._confirm(candidate, fresh_exact)
+                if results[candidate].outcome == "confirmed":
+                    winner = candidate.plan
                     break
         seconds = self._time_batches(winner)
         tuning = Tuning(results=list(results.values()), plan=winner, batch_seconds=seconds, notices=self._notices)
-        tuning.store_for(self.workshop)
+        tuning.store_for(self.maker)
         return tuning
 
-    def _passed(self) -> list[Trials]:
+    def _passed(self) -> list[PlanMeasurements]:
         """Fastest first, by each sample made: the share that is kept is still too uncertain to go by."""
-        passed = [rival for rival in self._rivals if rival.against(self._exact).outcome == "passed"]
-        return sorted(passed, key=lambda rival: rival.time_against(self._exact))
+        passed = [candidate for candidate in self._candidates if candidate.against(self._exact).outcome == "passed"]
+        return sorted(passed, key=lambda candidate: candidate.time_against(self._exact))
 
     def _race(self, plans: Iterable[Plan], share: float, to_the_end: bool = False) -> None:
         """A plan leaves once it has passed or failed or, unless `to_the_end`, a faster one has passed."""
-        racing = sorted((Trials(plan) for plan in plans if plan != EXACT), key=lambda trials: trials.plan.int8)
-        self._rivals += racing
+        racing = sorted(
+            (PlanMeasurements(plan) for plan in plans if plan != EXACT), key=lambda trials: trials.plan.int8
+        )
+        self._candidates += racing
         for rounds in count(LOOK_EVERY, LOOK_EVERY):
             if not racing or not self._advance([self._exact, *racing], rounds, self._seed, share):
                 return
-            best = min((rival.time_against(self._exact) for rival in self._passed()), default=np.inf)
-            unsettled = [rival for rival in racing if rival.against(self._exact).outcome == "too few samples"]
-            self._outrun |= {rival for rival in unsettled if not to_the_end and rival.time_against(self._exact) >= best}
-            racing = [rival for rival in unsettled if rival not in self._outrun]
+            best = min((candidate.time_against(self._exact) for candidate in self._passed()), default=np.inf)
+            unsettled = [
+                candidate for candidate in racing if candidate.against(self._exact).outcome == "too few samples"
+            ]
+            self._outrun |= {
+                candidate for candidate in unsettled if not to_the_end and candidate.time_against(self._exact) >= best
+            }
+            racing = [candidate for candidate in unsettled if candidate not in self._outrun]
 
     def _with_add_ons(self) -> list[Plan]:
         """The leading plan, with each combination of the add-ons that work here."""
-        leader, usable = next((rival.plan for rival in self._passed()), EXACT), []
+        leader, usable = next((candidate.plan for candidate in self._passed()), EXACT), []
         for name in (name for name in ADD_ONS if leader.plus(name) != leader):
-            if obstacle := self.workshop.obstacle_to(leader.plus(name)) or (name == "int8" and self._int8_obstacle()):
+            if obstacle := self.maker.unsupported_reason(leader.plus(name)) or (
+                name == "int8" and self._int8_obstacle()
+            ):
                 self._notices.append(f"+{name} was not tried: it {obstacle}")
             else:
                 usable.append(name)
         return [leader.plus(*names) for size in range(len(usable), 0, -1) for names in combinations(usable, size)]
 
     def _int8_obstacle(self) -> str | None:
-        workshop = self.workshop
-        building = int8_build_seconds(workshop.bundle, workshop.networks, workshop.sizes)
+        maker = self.maker
+        building = int8_build_seconds(maker.bundle, maker.networks, maker.sizes)
         if building > MOST_BUILDING * self._limit or not self._in_time(building + self._slowest_trial, ADD_ON_RACE):
-            return f"needs more time. Allow more, or first: whitecap build {workshop.bundle.folder} --int8"
+            return f"needs more time. Allow more, or first: whitecap build {maker.bundle.folder} --int8"
         try:
             self._loaded_for(EXACT.plus("int8"))
         except WhitecapError as error:
             return f"does not work here. {error}"
         return None
 
-    def _confirm(self, rival: Trials, exact: Trials) -> PlanResult:
-        fresh = Trials(rival.plan)
-        for rounds in range(LOOK_EVERY, CONFIRMING_ROUNDS * rival.rounds + 1, LOOK_EVERY):
+    def _confirm(self, candidate: PlanMeasurements, exact: PlanMeasurements) -> PlanResult:
+        fresh = PlanMeasurements(candidate.plan)
+        for rounds in range(LOOK_EVERY, CONFIRMING_ROUNDS * candidate.rounds + 1, LOOK_EVERY):
             if not self._advance([exact, fresh], rounds, self._seed + 1_000_000, CONFIRMATION):
                 break
         result = fresh.against(exact)
         return result.model_copy(update={"outcome": "confirmed" if result.outcome == "passed" else "not confirmed"})
 
-    def _advance(self, field: Sequence[Trials], rounds: int, seed: int, share: float) -> bool:
+    def _advance(self, field: Sequence[PlanMeasurements], rounds: int, seed: int, share: float) -> bool:
         """Brings each plan in turn up to `rounds`, unless the time runs out."""
         return all(self._trial(trials, seed, share) for trials in field for _ in range(trials.rounds, rounds))
 
-    def _trial(self, trials: Trials, seed: int, share: float) -> bool:
+    def _trial(self, trials: PlanMeasurements, seed: int, share: float) -> bool:
         """The plan's next round, unless that would outlast `share` of the time."""
         if not self._in_time(self._slowest_trial, share):
             return False
@@ -145,31 +157,29 @@ class Tuner:
     def _in_time(self, seconds: float, share: float) -> bool:
         return time.monotonic() + seconds <= self._ready + share * (self._began + self._limit - self._ready)
 
-    def _loaded_for(self, plan: Plan) -> Workshop:
-        return self._load(self._standard if plan == EXACT else self.workshop, plan, 1)
+    def _loaded_for(self, plan: Plan) -> SampleMaker:
+        return self._load(self._standard if plan == EXACT else self.maker, plan, 1)
 
-    def _load(self, workshop: Workshop, plan: Plan, batch_size: int) -> Workshop:
+    def _load(self, maker: SampleMaker, plan: Plan, batch_size: int) -> SampleMaker:
         """Only one denoiser is in memory at a time."""
-        for other in {self._standard, self.workshop} - {workshop}:
+        for other in {self._standard, self.maker} - {maker}:
             other.networks.release(*other.bundle.manifest.denoiser)
-        workshop.start(plan, batch_size, self._progress)
-        return workshop
+        maker.start(plan, batch_size, self._progress)
+        return maker
 
     def _time_batches(self, plan: Plan) -> dict[int, float]:
         """Of generation alone. Sizes that there is no time or memory for are left out."""
-        workshop, seconds = self.workshop, dict[int, float]()
-        generates = workshop.recipe.method == "generate"
-        for size in BATCH_SIZES[: 1 if workshop.networks.engine.name == "cpu" else None]:  # one call fills a CPU
-            orders = [
-                workshop.order(self._surveys[0], variant, self._seed) for variant in range(size if generates else 1)
-            ]
+        maker, seconds = self.maker, dict[int, float]()
+        generates = maker.recipe.method == "generate"
+        for size in BATCH_SIZES[: 1 if maker.networks.engine.name == "cpu" else None]:  # one call fills a CPU
+            orders = [maker.order(self._surveys[0], variant, self._seed) for variant in range(size if generates else 1)]
             try:
                 if time.monotonic() + size * self._slowest_trial > self._began + self._limit:
                     break
                 if size > 1:
-                    workshop.networks.release(*workshop.networks.graphs)  # their profiles are about to widen
-                self._load(workshop, plan, size)
-                samples = [workshop.make(orders, plan, size, Pace())[0] for _ in range(2)]  # the first warms up
+                    maker.networks.release(*maker.networks.graphs)  # their profiles are about to widen
+                self._load(maker, plan, size)
+                samples = [maker.make(orders, plan, size, Pace())[0] for _ in range(2)]  # the first warms up
             except OutOfDeviceMemoryError:
                 break
             seconds[size] = samples[-1].seconds * size

@@ -1,6 +1,3 @@
-"""From checkpoints to a bundle, and fine-tuning. The only code that imports torch."""
+"""From checkpoints to a bundle's graphs, with one module for each family of model."""
 
-import os
-
-# On import, transformers warns that torchvision is absent. Nothing here needs it.
-os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+from whitecap import checkpoints  # noqa: F401  it quietens transformers, so it comes before that import

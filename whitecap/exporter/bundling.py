@@ -11,25 +11,25 @@ from typing import Any
 from tokenizers import Tokenizer as Backend
 
 from whitecap import __version__
-from whitecap.bundle import MANIFEST, Bundle, FilterSpec, Manifest
+from whitecap.bundle.manifest import MANIFEST, Bundle, FilterSpec, Manifest
+from whitecap.checkpoints.diffusion import load_diffusion
+from whitecap.checkpoints.hub import Checkpoint, NotFetchedError, quieten_libraries
 from whitecap.engines.graph import Graph, Precision, TensorSpec
 from whitecap.engines.networks import Networks
 from whitecap.engines.selection import open_engine
 from whitecap.errors import WhitecapError
-from whitecap.exporter.checkpoints import load_diffusion
-from whitecap.exporter.cut_checker import cut_checker
-from whitecap.exporter.cut_clipseg import cut_clipseg
-from whitecap.exporter.cut_diffusion import cut_diffusion, cut_small_decoder
+from whitecap.exporter.clipseg import export_clipseg
+from whitecap.exporter.diffusion import export_diffusion, export_small_decoder
+from whitecap.exporter.dinov2 import export_dinov2
 from whitecap.exporter.eager import Tracer
-from whitecap.exporter.hub import Checkpoint, NotFetchedError, quieten_libraries
 from whitecap.exporter.onnx_writer import describe, write_graph
 from whitecap.exporter.own_segmenter import adopt_segmenter
 from whitecap.files import partial_path, sha256_of, sync_folder
 from whitecap.progress import Progress, track
 from whitecap.recipes import STARTERS
 from whitecap.recipes.schema import Models, Recipe
-from whitecap.runtime.prompts import check_recipe_prompts
-from whitecap.runtime.tokenizer import FILTER_TOKENIZER, TEXT_TOKENIZER, Tokenizer
+from whitecap.runtime.diffusion.text import FILTER_TOKENIZER, TEXT_TOKENIZER, Tokenizer
+from whitecap.runtime.generate.prompts import check_recipe_prompts
 
 MAIN_JUDGE = {"generate": "checker", "repaint": "filter"}
 
@@ -44,23 +44,23 @@ def export_bundle(recipe: Recipe, models: Models, out: Path, precision: Precisio
         progress("Loading checkpoints", 1, 1)
 
         progress("Comparing segments with checkpoints", 0, 1)
-        companions = Companions(recipe, models, tracer, folder)
-        denoiser = cut_diffusion(diffusion, tracer)
+        auxiliary = AuxiliaryModels(recipe, models, tracer, folder)
+        denoiser = export_diffusion(diffusion, tracer)
         progress("Comparing segments with checkpoints", 1, 1)
 
-        graphs = companions.adopted + _write_graphs(tracer, precision, folder, progress)
+        graphs = auxiliary.adopted + _write_graphs(tracer, precision, folder, progress)
         Networks(open_engine("cpu", folder), folder, graphs).verify([graph.name for graph in graphs], progress)
 
         files = {path.relative_to(folder).as_posix(): sha256_of(path) for path in sorted(folder.glob("*/*"))}
         manifest = Manifest(
             whitecap=__version__,
             recipe=recipe,
-            models=companions.models,
-            notices=tuple(companions.notices),
+            models=auxiliary.models,
+            notices=tuple(auxiliary.notices),
             starter=Path(models.base).resolve().is_relative_to(STARTERS.resolve()),
             noise_schedule=diffusion.noise_schedule,
             palette=diffusion.palette,
-            filter=companions.filter,
+            filter=auxiliary.filter,
             denoiser=denoiser,
             graphs=tuple(_with_digest(graph, files) for graph in graphs),
             files=files,
@@ -69,7 +69,7 @@ def export_bundle(recipe: Recipe, models: Models, out: Path, precision: Precisio
     return Bundle(out, manifest, manifest.digest())
 
 
-class Companions:
+class AuxiliaryModels:
     """Adds the models beside the diffusion model. A recipe's own spare one may fail to download."""
 
     def __init__(self, recipe: Recipe, models: Models, tracer: Tracer, folder: Path) -> None:
@@ -77,7 +77,7 @@ class Companions:
         self.filter: FilterSpec | None = None
         self.adopted: list[Graph] = []
         self.notices: list[str] = []
-        for key, add in (("filter", self._add_filter), ("checker", cut_checker), ("decoder", cut_small_decoder)):
+        for key, add in (("filter", self._add_filter), ("checker", export_dinov2), ("decoder", export_small_decoder)):
             if (name := getattr(models, key)) is None:
                 continue
             try:
@@ -93,7 +93,7 @@ class Companions:
             self.filter, graph = adopt_segmenter(Path(checkpoint.location), self._folder)
             self.adopted.append(graph)
         else:
-            tile, tokenizer = cut_clipseg(checkpoint, tracer)
+            tile, tokenizer = export_clipseg(checkpoint, tracer)
             _save_tokenizer(tokenizer, self._folder / FILTER_TOKENIZER)
             self.filter = FilterSpec(tile=tile, classes=None)
 

@@ -17,12 +17,12 @@ from whitecap.engines.graph import Graph, Precision, TensorSpec
 from whitecap.exporter.eager import DTYPES, Trace, call_segment
 from whitecap.exporter.layers import ATTENTION, OPSET
 from whitecap.exporter.segments import Segment
-from whitecap.runtime.check.features import CLOSE, TOKENS
-from whitecap.runtime.denoiser import KEY_TOKENS
+from whitecap.runtime.checks.features import CLOSE, TOKENS
+from whitecap.runtime.diffusion.denoiser import KEY_TOKENS
 
 # All different and above 1, so that a traced tensor's shape tells which of its axes vary.
-PROOF_EXTENTS = {"samples": 2, "branches": 3, "phrases": 5, "tokens": TOKENS[CLOSE], "height": 128, "width": 192}
-PROOF_EXTENTS |= {"key_height": 128, "key_width": 192}
+REFERENCE_EXTENTS = {"samples": 2, "branches": 3, "phrases": 5, "tokens": TOKENS[CLOSE], "height": 128, "width": 192}
+REFERENCE_EXTENTS |= {"key_height": 128, "key_width": 192}
 FP16_LIMIT = 65504 / 4  # other inputs than the traced ones need headroom
 
 
@@ -41,7 +41,7 @@ def describe(
             for key, array in trace.inputs.items()
         },
         outputs={key: _spec(key, array, dtype, segment.on_device) for key, array in trace.outputs.items()},
-        proof_extents=PROOF_EXTENTS,
+        proof_extents=REFERENCE_EXTENTS,
     )
 
 
@@ -66,7 +66,7 @@ def write_graph(graph: Graph, segment: Segment, trace: Trace, folder: Path) -> N
         )
     _save(program.model, graph, folder)
     arrays: dict[str, Any] = trace.inputs | trace.outputs
-    np.savez(folder / graph.proof_file, **arrays)
+    np.savez(folder / graph.reference_file, **arrays)
 
 
 def _save(model: Any, graph: Graph, folder: Path) -> None:
@@ -82,9 +82,9 @@ def _save(model: Any, graph: Graph, folder: Path) -> None:
 def _spec(name: str, array: NDArray[Any], dtype: Any, on_device: bool) -> TensorSpec:
     dims: list[int | str] = list(array.shape)
     dims[0] = next(
-        (row for row in ("samples", "branches", "phrases", "tokens") if PROOF_EXTENTS[row] == dims[0]), dims[0]
+        (row for row in ("samples", "branches", "phrases", "tokens") if REFERENCE_EXTENTS[row] == dims[0]), dims[0]
     )
-    height, width = PROOF_EXTENTS["height"], PROOF_EXTENTS["width"]
+    height, width = REFERENCE_EXTENTS["height"], REFERENCE_EXTENTS["width"]
     if array.ndim == 4 and array.shape[2] * width == array.shape[3] * height:
         dims[2:] = f"height/{height // array.shape[2]}", f"width/{width // array.shape[3]}"
     if name == KEY_TOKENS:  # a grid whose sides vary apart from the picture's

@@ -7,7 +7,7 @@ import onnx
 import onnxruntime as ort
 
 from whitecap.arrays import Size
-from whitecap.bundle import FilterSpec
+from whitecap.bundle.manifest import FilterSpec
 from whitecap.engines.graph import Graph, TensorSpec
 from whitecap.errors import WhitecapError
 
@@ -46,5 +46,5 @@ def adopt_segmenter(path: Path, folder: Path) -> tuple[FilterSpec, Graph]:
     )
     weights = Path(graph.weights_file).name
     onnx.save(onnx.load(path), folder / graph.onnx_file, save_as_external_data=True, location=weights)
-    np.savez(folder / graph.proof_file, image=image, scores=scores)
+    np.savez(folder / graph.reference_file, image=image, scores=scores)
     return FilterSpec(tile=Size(shape[3], shape[2]), classes=classes), graph

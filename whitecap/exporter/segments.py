@@ -161,7 +161,7 @@ class Up(Segment):
         return {self.gives: hidden}
 
 
-def cut_denoiser(unet: Any, controlnet: Any | None) -> dict[str, Segment]:
+def denoiser_segments(unet: Any, controlnet: Any | None) -> dict[str, Segment]:
     """In the order of one call. The deep cuts keep each segment's weights under 1 GB in fp16."""
     level = largest_attention_level(unet)
     for network in filter(None, (unet, controlnet)):

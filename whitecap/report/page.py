@@ -9,9 +9,9 @@ import numpy as np
 from whitecap.arrays import Floats
 from whitecap.datasets.class_files import parse_classes
 from whitecap.datasets.records import Record, read_records, read_run
+from whitecap.datasets.summary import Summary
 from whitecap.files import write_whole
 from whitecap.report.previews import overlay_colours, read_previews
-from whitecap.report.summary import Summary
 
 REPORT_FILE = "report.html"
 MOST_ROWS = 20_000  # in the table of samples; the totals count every one

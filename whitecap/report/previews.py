@@ -33,7 +33,7 @@ class Previews:
 
     def add(self, sample: Sample, source: Photo | None) -> None:
         kept = [(sample.image, sample.mask, None)] if sample.image is not None and sample.mask is not None else []
-        for index, (image, mask, reason) in enumerate([*sample.turned_down, *kept]):
+        for index, (image, mask, reason) in enumerate([*sample.rejected, *kept]):
             if self._counts[reason is None] < MOST:
                 self._counts[reason is None] += 1
                 preview = {

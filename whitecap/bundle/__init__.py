@@ -1,0 +1,1 @@
+"""The folder that `export` writes and `run` reads, and what makes it ready for a device."""

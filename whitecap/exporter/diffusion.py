@@ -1,0 +1,103 @@
+"""Cuts the diffusion models into segments, and proves that these compute what the checkpoint does."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from diffusers import AutoencoderTiny
+from numpy.typing import NDArray
+
+from whitecap.arrays import CELL
+from whitecap.checkpoints.diffusion import Diffusion
+from whitecap.checkpoints.hub import Checkpoint
+from whitecap.engines.networks import mismatch
+from whitecap.errors import WhitecapError
+from whitecap.exporter import segments as cut
+from whitecap.exporter.eager import Arrays, Tracer
+from whitecap.exporter.layers import use_fast_layers
+from whitecap.exporter.onnx_writer import REFERENCE_EXTENTS
+from whitecap.runtime.diffusion.denoiser import key_tokens, run_segments
+from whitecap.runtime.diffusion.vae import SMALL_DECODER
+
+TOLERANCE = 2e-4  # both sides are fp32 torch, and differ only in the order of their sums
+PROMPTS = ("This image contains a hazy sky, calm water and a red boat.", "", "Covered in white snow.")
+
+
+def require_match(subject: str, found: NDArray[Any], wanted: torch.Tensor) -> None:
+    if not wanted.isfinite().all():
+        raise WhitecapError(f"The checkpoint's {subject} gives values that are not finite. Its weights are damaged.")
+    if fault := mismatch(found, wanted.numpy(), TOLERANCE):
+        raise WhitecapError(f"This {subject} cannot be exported: cut into segments, its result {fault}.")
+
+
+@torch.no_grad()
+def export_diffusion(models: Diffusion, tracer: Tracer) -> tuple[str, ...]:
+    """Adds the segments to `tracer` and runs each. Returns the denoiser's, in order."""
+    given = _example(models)
+    wanted = _untouched(models, {name: torch.from_numpy(array) for name, array in given.items()})
+    for model in filter(None, (models.unet, models.vae, models.controlnet)):
+        use_fast_layers(model)
+
+    denoiser = cut.denoiser_segments(models.unet, models.controlnet)
+    tracer.segments |= {"text_encoder": cut.TextEncoder(models.text_encoder), **denoiser}
+    tracer.segments["vae_decoder"] = cut.VaeDecoder(models.vae)
+    require_match("text encoder", tracer("text_encoder", **given)["text_embedding"], wanted["text_embedding"])
+    if models.controlnet:
+        tracer.segments["condition_encoder"] = cut.ConditionEncoder(models.controlnet)
+        given |= tracer("condition_encoder", **given)
+    else:
+        tracer.segments["vae_encoder"] = cut.VaeEncoder(models.vae)
+        require_match("VAE encoder", tracer("vae_encoder", **given)["latent"], wanted["latent"])
+    require_match("denoiser", run_segments(tracer, denoiser, given)["prediction"], wanted["prediction"])
+    require_match("VAE decoder", tracer("vae_decoder", latent=given["latent"][:1, :4])["pixels"], wanted["pixels"])
+    return tuple(denoiser)
+
+
+def _example(models: Diffusion) -> Arrays:
+    rng = np.random.default_rng(0)
+    samples, height, width = (REFERENCE_EXTENTS[name] for name in ("samples", "height", "width"))
+    blocks = rng.random((samples, 3, height // 32, width // 32), np.float32)
+    condition = blocks.repeat(32, axis=2).repeat(32, axis=3)
+    ids = models.tokenizer(list(PROMPTS), padding="max_length", return_tensors="pt").input_ids
+    latent_shape = samples, models.unet.config.in_channels, height // CELL, width // CELL
+    token = CELL << cut.largest_attention_level(models.unet)  # pixels
+    return {
+        "key_tokens": key_tokens((height // token, width // token), pooled=False),
+        "token_ids": ids[:1].int().numpy(),
+        "text": models.text_encoder(ids).last_hidden_state.numpy(),
+        "sample_of_branch": np.array([1, 0, 1], np.int32),
+        "latent": rng.standard_normal(latent_shape, np.float32),
+        "timestep": np.array([701], np.float32),
+        "condition": condition,
+        "control_scale": np.array([0.8], np.float32),
+        "pixels": 2 * condition[:1] - 1,
+    }
+
+
+def _untouched(models: Diffusion, given: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    rows, scale = given["sample_of_branch"], models.vae.config.scaling_factor
+    call = given["latent"][rows], given["timestep"][0], given["text"]
+    residuals = {}
+    if models.controlnet:
+        skips, middle = models.controlnet(
+            *call, given["condition"][rows], given["control_scale"].item(), return_dict=False
+        )
+        residuals = {"down_block_additional_residuals": skips, "mid_block_additional_residual": middle}
+    return {
+        "text_embedding": given["text"][:1],
+        "prediction": models.unet(*call, **residuals).sample,
+        "pixels": models.vae.decode(given["latent"][:1, :4] / scale).sample,
+        "latent": models.vae.encode(given["pixels"]).latent_dist.mean * scale,
+    }
+
+
+@torch.no_grad()
+def export_small_decoder(checkpoint: Checkpoint, tracer: Tracer) -> None:
+    model, shape = (
+        checkpoint.model(AutoencoderTiny),
+        (1, 4, *(REFERENCE_EXTENTS[side] // CELL for side in ("height", "width"))),
+    )
+    latent = np.random.default_rng(0).standard_normal(shape, np.float32)
+    wanted = model.decode(torch.from_numpy(latent) / model.config.scaling_factor).sample
+    tracer.segments[SMALL_DECODER] = cut.VaeDecoder(model)
+    require_match("small decoder", tracer(SMALL_DECODER, latent=latent)["pixels"], wanted)

@@ -1,0 +1,1 @@
+"""Sampling: schedulers, Adaptive Annealing Sampling, the denoiser, the VAE, text, noise and plans."""

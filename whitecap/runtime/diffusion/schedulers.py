@@ -1,0 +1,103 @@
+"""DDIM and DPM-Solver++ 2M, as one update rule over x_t = alpha_t x_0 + sigma_t eps."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BaseModel
+
+from whitecap.arrays import Floats
+
+
+class NoiseSchedule(BaseModel):
+    """The fields of a checkpoint's scheduler config that sampling needs, with diffusers' defaults."""
+
+    num_train_timesteps: int = 1000
+    beta_start: float = 0.0001
+    beta_end: float = 0.02
+    beta_schedule: Literal["linear", "scaled_linear"] = "linear"
+    prediction_type: Literal["epsilon", "v_prediction"] = "epsilon"
+    timestep_spacing: Literal["leading", "linspace", "trailing"] | None = None
+    steps_offset: int = 0
+    set_alpha_to_one: bool = True
+    trained_betas: None = None
+    rescale_betas_zero_snr: Literal[False] = False
+
+    def alpha_bar(self) -> Floats:
+        power = 2 if self.beta_schedule == "scaled_linear" else 1
+        ends = self.beta_start ** (1 / power), self.beta_end ** (1 / power)
+        return np.cumprod(1 - np.linspace(*ends, self.num_train_timesteps, dtype=np.float64) ** power)
+
+
+@dataclass(frozen=True)
+class Step:
+    index: int
+    timestep: int
+    t: float  # the timestep as a share of the training range; 1 is pure noise
+    alpha: float
+    sigma: float
+    next_alpha: float
+    next_sigma: float
+
+
+def steps_of(config: NoiseSchedule, solver: str, count: int) -> list[Step]:
+    alpha_bar, total = config.alpha_bar(), config.num_train_timesteps
+    timesteps = _timesteps(config, solver, count)
+    if solver == "ddim":
+        final = 1.0 if config.set_alpha_to_one else alpha_bar[0]
+        targets = [alpha_bar[t] if t >= 0 else final for t in timesteps - total // count]
+    else:
+        targets = [*alpha_bar[timesteps[1:]], 1.0]
+    return [
+        Step(index, int(t), int(t) / total, *_alpha_sigma(alpha_bar[t]), *_alpha_sigma(target))
+        for index, (t, target) in enumerate(zip(timesteps, targets, strict=True))
+    ]
+
+
+def _alpha_sigma(alpha_bar: float) -> tuple[float, float]:
+    return math.sqrt(alpha_bar), math.sqrt(1 - alpha_bar)
+
+
+def _timesteps(config: NoiseSchedule, solver: str, count: int) -> NDArray[np.int64]:
+    total = config.num_train_timesteps
+    spacing = config.timestep_spacing or ("leading" if solver == "ddim" else "linspace")
+    if spacing == "trailing":
+        return np.arange(total, 0, -total / count)[:count].round().astype(np.int64) - 1
+    points = count if solver == "ddim" else count + 1  # DPM-Solver's last point is the clean image
+    if spacing == "leading":
+        rising = np.arange(points) * (total // points) + config.steps_offset
+    else:
+        rising = np.linspace(0, total - 1, points).round().astype(np.int64)
+    return rising[::-1][:count]
+
+
+class Solver:
+    """Takes one batch of latents down a schedule. 2M remembers the step before."""
+
+    def __init__(self, config: NoiseSchedule, solver: str) -> None:
+        self._predicts_velocity = config.prediction_type == "v_prediction"
+        self._second_order = solver == "dpm++2m"
+        self._before: tuple[Floats, float] | None = None  # x_0 and the step's length in log-SNR
+
+    def clean(self, x: Floats, prediction: Floats, step: Step) -> Floats:
+        """The x_0 that the denoiser's prediction implies."""
+        if self._predicts_velocity:
+            return step.alpha * x - step.sigma * prediction
+        return (x - step.sigma * prediction) / step.alpha
+
+    def advance(self, x: Floats, prediction: Floats, step: Step) -> Floats:
+        target = x0 = self.clean(x, prediction, step)
+        if self._second_order and step.next_sigma > 0:
+            h = math.log(step.next_alpha / step.next_sigma) - math.log(step.alpha / step.sigma)
+            if self._before:
+                x0_before, h_before = self._before
+                target = x0 + h / (2 * h_before) * (x0 - x0_before)
+            self._before = x0, h
+        return step.next_alpha * target + step.next_sigma / step.sigma * (x - step.alpha * target)
+
+
+def guide(negative: Floats, positive: Floats, w: float) -> Floats:
+    """Classifier-free guidance."""
+    return negative + w * (positive - negative)

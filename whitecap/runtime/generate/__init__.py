@@ -1,0 +1,1 @@
+"""The method `generate`: a new photo for an existing mask."""

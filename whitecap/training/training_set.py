@@ -1,0 +1,106 @@
+"""A dataset as ControlNet trains on it. Photos and prompts are encoded once, before the first step."""
+
+import io
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch.nn import functional
+
+from whitecap.arrays import CELL, Size
+from whitecap.bundle.palette import Palette, colour_for
+from whitecap.checkpoints.diffusion import Diffusion
+from whitecap.datasets.dataset import Dataset
+from whitecap.datasets.stats import SourceStats, survey
+from whitecap.errors import WhitecapError
+from whitecap.progress import Progress, track
+from whitecap.recipes.schema import GenerateRecipe
+from whitecap.runtime.diffusion.vae import to_signed
+from whitecap.runtime.generate.composite import DRAWN_ROLES, lay_out, nearest_in_aspect
+from whitecap.runtime.generate.prompts import class_list
+
+
+@dataclass(frozen=True)
+class Pair:
+    latent: torch.Tensor  # (4, h, w)
+    weight: torch.Tensor  # (1, h, w); 0 on the own hull, which the condition does not show
+    scene_png: bytes  # class ids; compressed, a large dataset's fit in memory
+    prompt: str
+
+
+@dataclass(frozen=True)
+class Batch:
+    latent: torch.Tensor
+    weight: torch.Tensor
+    condition: torch.Tensor
+    text: torch.Tensor
+
+
+def usable_pairs(dataset: Dataset) -> list[SourceStats]:
+    """Read before any model is, so that a bad file stops the training at once."""
+    surveys = survey(dataset, [source for source in dataset.sources if source.photo is not None])
+    if fault := next((one.fault for one in surveys if one.fault), None):
+        raise fault
+    drawn = {one.id for one in dataset.ready_classes().with_role(*DRAWN_ROLES)}
+    usable = [one for one in surveys if one.class_ids & drawn]
+    if len(usable) < 2:
+        raise WhitecapError(f"Fine-tuning needs at least two masks with photos, and found {len(usable)}.")
+    return usable
+
+
+class TrainingSet:
+    @torch.no_grad()
+    def __init__(
+        self,
+        surveys: Sequence[SourceStats],
+        dataset: Dataset,
+        recipe: GenerateRecipe,
+        models: Diffusion,
+        device: torch.device,
+        progress: Progress,
+    ) -> None:
+        table = dataset.ready_classes()
+        ((usual, _),) = Counter(one.size for one in surveys).most_common(1)
+        size = nearest_in_aspect(usual, [*map(Size.parse, recipe.sizes)])
+        present = frozenset[int]().union(*(one.class_ids for one in surveys))
+        drawn = [one for one in table.with_role(*DRAWN_ROLES) if one.id in present]
+        self.palette, self._device = Palette.for_classes(drawn), device
+        self._colours = torch.zeros(256, 3, device=device)
+        for one in drawn:
+            self._colours[one.id] = torch.tensor(colour_for(one, None, self.palette)) / 255
+
+        vae, self.pairs = models.vae.to(device), list[Pair]()
+        for found in track(surveys, "Encoding photos", progress):
+            # Small objects stay in the condition, since they are in the photo.
+            layout = lay_out(dataset.read_mask(found.source), dataset.read_photo(found.source), table, size, 0)
+            assert layout.photo is not None
+            pixels = torch.from_numpy(to_signed(layout.photo))[None].to(device)
+            latent = vae.encode(pixels).latent_dist.mean[0].cpu() * vae.config.scaling_factor
+            weight = 1 - functional.max_pool2d(torch.from_numpy(layout.kept)[None].float(), CELL)
+            Image.fromarray(layout.scene()).save(png := io.BytesIO(), "PNG")
+            prompt = class_list((one for one in drawn if one.id in found.class_ids), recipe.prompt)
+            self.pairs.append(Pair(latent, weight, png.getvalue(), prompt))
+        vae.cpu()
+        self._texts = {prompt: _embed(prompt, models) for prompt in {"", *(pair.prompt for pair in self.pairs)}}
+
+    def batch(self, rows: Sequence[int], without_prompt: Sequence[bool]) -> Batch:
+        pairs = [self.pairs[row] for row in rows]
+        scenes = torch.from_numpy(np.stack([np.asarray(Image.open(io.BytesIO(pair.scene_png))) for pair in pairs]))
+        texts = [self._texts["" if blank else pair.prompt] for pair, blank in zip(pairs, without_prompt, strict=True)]
+        return Batch(
+            latent=torch.stack([pair.latent for pair in pairs]).to(self._device),
+            weight=torch.stack([pair.weight for pair in pairs]).to(self._device),
+            condition=functional.embedding(scenes.to(self._device).int(), self._colours).permute(0, 3, 1, 2),
+            text=torch.stack(texts).to(self._device),
+        )
+
+
+def _embed(prompt: str, models: Diffusion) -> Any:
+    ids = models.tokenizer(prompt, padding="max_length", return_tensors="pt").input_ids
+    if ids.shape[1] > models.tokenizer.model_max_length:
+        raise WhitecapError(f'The class list is too long for the text encoder. Shorten its nouns: "{prompt}"')
+    return models.text_encoder(ids).last_hidden_state[0]
