@@ -14,14 +14,15 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.common import print_table
 from support.checkpoints import PUBLISHED
+from whitecap.bundle.graphs import KEY_TOKENS
+from whitecap.bundle.noise_schedule import NoiseSchedule
 from whitecap.engines.graph import TensorSpec
 from whitecap.exporter.layers import use_fast_layers
 from whitecap.exporter.segments import VaeDecoder, denoiser_segments
 from whitecap.recipes import load_recipe
 from whitecap.runtime.diffusion import aas
-from whitecap.runtime.diffusion.denoiser import KEY_TOKENS, Denoiser
+from whitecap.runtime.diffusion.denoiser import Denoiser
 from whitecap.runtime.diffusion.plans import PLANS
-from whitecap.runtime.diffusion.schedulers import NoiseSchedule
 
 KEY_GRID = TensorSpec(dtype="int32", dims=("key_height/8", "key_width/8"))
 

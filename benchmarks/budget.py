@@ -13,7 +13,9 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.common import DATA, bundle, print_table
+from benchmarks.common import print_table
+from support.bundles import bundle
+from support.data import DATA
 from support.tools import records
 
 BUDGETS = np.linspace(12, 21.5, 20)  # seconds

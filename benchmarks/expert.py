@@ -15,9 +15,11 @@ from PIL import Image
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 import whitecap
-from benchmarks.common import bundle, held_out_mastr, print_table
+from benchmarks.common import print_table
 from benchmarks.starter_marine import ridge_reader, with_interval
 from support import references
+from support.bundles import bundle
+from support.data import held_out_mastr
 from whitecap.datasets.sources import spread
 from whitecap.evaluation.statistics import Estimate
 from whitecap.recipes import STARTERS

@@ -9,8 +9,10 @@ import tempfile
 import torch
 
 import whitecap
-from benchmarks.common import DATA, WORK, print_table
+from benchmarks.common import print_table
 from support import checkpoints
+from support.bundles import WORK
+from support.data import DATA
 
 CARDS = {"default": 12, "--low-memory": 8}  # GiB
 OUTSIDE_TORCH = 1  # GiB that are left for the CUDA context and a desktop

@@ -19,19 +19,18 @@ import torch
 
 import whitecap
 from benchmarks import expert, snow_speed
-from benchmarks.common import DATA, WORK, full_size, print_table, timed
+from benchmarks.common import print_table, timed
 from support import references
+from support.bundles import WORK, full_size
+from support.data import DATA
 from support.tools import psnr
 from support.torch_tensorrt import on_torch
 from whitecap.arrays import Size
 from whitecap.bundle.manifest import Bundle
-from whitecap.datasets.stats import survey
 from whitecap.engines.cuda import Buffer
 from whitecap.progress import silent
 from whitecap.runtime.diffusion.plans import plan_named
-from whitecap.runtime.job.maker import SampleMaker
 from whitecap.runtime.job.settings import Settings
-from whitecap.runtime.pipeline import Pace
 
 DEVICE, REPEATS, BATCH = "cuda", 5, 4
 EXPERT_STEPS = (4, 7, 10, 14)
@@ -45,15 +44,15 @@ def usual(work: Callable[[], Any]) -> tuple[float, Any]:
 
 class Maker:
     def __init__(self, folder: Path, dataset: whitecap.Dataset, **options: Any) -> None:
-        self.maker = maker = on_torch(SampleMaker(Bundle.open(folder), dataset, Settings(**options)))
+        self.maker = maker = on_torch(Bundle.open(folder), dataset, Settings(**options))
         for plan in ("exact", "exact+small"):
             maker.start(plan_named(plan), 1, silent)
-        (source,) = survey(dataset, dataset.sources)
-        self._orders = [maker.order(source, variant, 0) for variant in range(BATCH)]
+        (source,) = dataset.sources
+        self._inputs = [maker.read(source, variant, 0) for variant in range(BATCH)]
 
     def __call__(self, plan: str, samples: int, batch_size: int) -> whitecap.Sample:
         self.maker.networks.seconds.clear()
-        return self.maker.make(self._orders[:samples], plan_named(plan), batch_size, Pace())[0]
+        return self.maker.make(self._inputs[:samples], plan_named(plan), batch_size)[0]
 
 
 def one_mask() -> whitecap.Dataset:
@@ -114,8 +113,7 @@ def snow(plans: list[str]) -> None:
 
 if __name__ == "__main__":
     subprocess.run([sys.executable, "-m", "pytest", "-q", "--noconftest", "tests/test_gpu_runtime.py"], check=True)
-    for race in (marine, snow):  # each on an empty GPU
-        process = multiprocessing.get_context("spawn").Process(target=race, args=[["exact", *sys.argv[1:]]])
-        process.start()
-        process.join()
+    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as fresh_process:  # each on an empty GPU
+        for race in (marine, snow):
+            fresh_process.apply(race, [["exact", *sys.argv[1:]]])
     print(f"GPU: {torch.cuda.get_device_name()}, torch {torch.__version__}")

@@ -6,26 +6,30 @@ python -m benchmarks.label_check BUNDLE [SEED]
 import sys
 from collections import defaultdict
 from collections.abc import Iterator
-from functools import lru_cache
 
 import numpy as np
 from PIL import Image
 from scipy import ndimage
 
 import whitecap
-from benchmarks.common import held_out_mastr, lars, print_table
+from benchmarks.common import print_table
+from support.data import held_out_mastr, lars
 from support.tools import read_mask, read_photo
-from whitecap.arrays import Mask, Photo, Size, resize_mask
-from whitecap.bundle.engines import open_networks
+from whitecap.arrays import Mask, Photo, Size
+from whitecap.bundle.graphs import TOKENS, WHOLE
 from whitecap.bundle.manifest import Bundle
 from whitecap.datasets.classes import ClassTable
 from whitecap.datasets.sources import spread
+from whitecap.datasets.stats import StatsReader
 from whitecap.engines.networks import Networks
+from whitecap.engines.selection import open_engine
+from whitecap.imaging.regions import grown
+from whitecap.imaging.resize import resize_mask
 from whitecap.progress import silent
 from whitecap.runtime.checks.checker import Checker
 from whitecap.runtime.checks.reference import folds_of
-from whitecap.runtime.generate.composite import grown
 from whitecap.runtime.generate.condition import afloat_parts
+from whitecap.threads import one_blas_thread
 
 OBSTACLE, WATER, SKY = 0, 1, 2
 WIDTHS = (8, 16, 32, 64)  # an object is one over this of the image's width
@@ -91,47 +95,53 @@ def splits() -> Iterator[tuple[str, whitecap.Dataset, list[whitecap.Source]]]:
     yield "MaSTr1325", trained, spread(held_out.sources, 60)
 
 
-class Remembering:
-    """Many cases share their photo, and so most of their features."""
+class Remembering(Networks):
+    """Many cases share their photo, and so their whole view."""
 
-    def __init__(self, networks: Networks) -> None:
-        self.graphs, self.load = networks.graphs, networks.load
-
-        @lru_cache(maxsize=128)
-        def features(patches: bytes, positions: bytes) -> dict:
-            index = np.frombuffer(positions, np.int32)
-            return networks(
-                "checker", patches=np.frombuffer(patches, np.float32).reshape(len(index), -1), position_index=index
-            )
-
-        self._features = features
+    def __init__(self, bundle: Bundle) -> None:
+        super().__init__(open_engine("auto", bundle.folder), bundle.folder, bundle.manifest.graphs)
+        self._whole_views: dict[int, dict] = {}
 
     def __call__(self, name: str, /, **given: np.ndarray) -> dict:
-        return self._features(given["patches"].tobytes(), given["position_index"].tobytes())
+        if len(given["position_index"]) < TOKENS[WHOLE]:
+            return super().__call__(name, **given)
+        key = hash(given["patches"].tobytes())
+        if key not in self._whole_views:
+            self._whole_views = dict(list(self._whole_views.items())[-16:]) | {key: super().__call__(name, **given)}
+        return self._whole_views.get(key) or super().__call__(name, **given)
 
 
+def outcomes_of(checker: Checker, pair: Pair, faulty_cases: Iterator[tuple[str, Pair]]) -> list[tuple[str, float]]:
+    everywhere = np.ones(pair[1].shape, bool)
+    right = checker.check(*pair, everywhere)
+    found = [
+        ("right labels: pairs rejected", right.fault is not None),
+        ("right labels: pixels ignored", right.doubtful.mean()),
+    ]
+    for case, faulty in faulty_cases if right.fault is None else ():
+        result = checker.check(*faulty, everywhere)
+        found.append((case, result.fault is not None))
+        if "scene" not in case:
+            planted_at = (faulty[1] != pair[1]) | (faulty[0] != pair[0]).any(2)
+            ignored = (result.doubtful | result.unverified)[planted_at].mean() > 0.5
+            found.append((f"{case}: rejected or ignored", result.fault is not None or ignored))
+    return found
+
+
+@one_blas_thread()
 def main(folder: str, seed: int = 0) -> None:
     bundle = Bundle.open(folder)
-    networks, outcomes = Remembering(open_networks(bundle, "auto")), defaultdict(lambda: defaultdict(list))
+    networks, outcomes = Remembering(bundle), defaultdict(lambda: defaultdict(list))
     for name, reference, test in splits():
         table, rng = reference.ready_classes(), np.random.default_rng(seed)
-        checker = Checker(bundle, table, reference, bundle.manifest.recipe.check, None)
-        checker.start(networks, silent)
+        checker = Checker(bundle, networks, bundle.manifest.recipe, table, StatsReader(reference))
+        checker.start(silent)
         things = cut_outs([source for source in lars().sources if source not in reference.sources], lars().classes)
         for source in test:
             pair = read_photo(source), read_mask(source, table)
-            everywhere = np.ones(pair[1].shape, bool)
-            right = checker(*pair, everywhere)
-            outcomes["right labels: pairs rejected"][name].append(right.fault is not None)
-            outcomes["right labels: pixels ignored"][name].append(right.doubtful.mean())
             other = read_mask(reference.sources[rng.integers(len(reference.sources))], table)
-            for case, faulty in cases(pair, other, things, rng) if right.fault is None else ():
-                checked = checker(*faulty, everywhere)
-                outcomes[case][name].append(checked.fault is not None)
-                if "scene" not in case:
-                    planted_at = (faulty[1] != pair[1]) | (faulty[0] != pair[0]).any(2)
-                    ignored = (checked.doubtful | checked.unverified)[planted_at].mean() > 0.5
-                    outcomes[f"{case}: rejected or ignored"][name].append(checked.fault is not None or ignored)
+            for case, outcome in outcomes_of(checker, pair, cases(pair, other, things, rng)):
+                outcomes[case][name].append(outcome)
     rows = [
         [case, *(f"{np.mean(v):.1%} of {len(v)}" for v in by_set.values())] for case, by_set in sorted(outcomes.items())
     ]

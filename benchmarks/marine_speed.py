@@ -12,8 +12,10 @@ from functools import partial
 
 import whitecap
 from benchmarks import expert
-from benchmarks.common import DATA, WORK, full_size, print_table, timed, timed_samples
+from benchmarks.common import print_table, timed, timed_samples
 from support import references
+from support.bundles import WORK, full_size
+from support.data import DATA
 from support.tools import psnr, read_mask, read_photo
 from whitecap.bundle.engines import open_networks
 from whitecap.bundle.manifest import Bundle

@@ -15,7 +15,9 @@ import psutil
 
 import whitecap
 from benchmarks.budget import command_seconds
-from benchmarks.common import DATA, bundle, full_size, print_table, timed
+from benchmarks.common import print_table, timed
+from support.bundles import bundle, full_size
+from support.data import DATA
 from whitecap.datasets.class_files import BUILT_IN
 from whitecap.report.page import write_report
 

@@ -13,10 +13,13 @@ from typing import Any
 import numpy as np
 
 import whitecap
-from benchmarks.common import DATA, WORK, full_size, print_table, timed_samples
+from benchmarks.common import print_table, timed_samples
+from support.bundles import WORK, full_size
+from support.data import DATA
 from support.tools import read_mask, read_photo
-from whitecap.arrays import Size, resize_mask, resize_photo
+from whitecap.arrays import Size
 from whitecap.bundle.manifest import Bundle
+from whitecap.imaging.resize import resize_mask, resize_photo
 from whitecap.recipes import load_recipe
 from whitecap.runtime.checks.segmenters import Vocabulary
 

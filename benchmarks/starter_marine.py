@@ -14,16 +14,20 @@ import numpy as np
 from PIL import Image
 
 import whitecap
-from benchmarks.common import WORK, bundle, held_out_mastr, lars, print_table
+from benchmarks.common import print_table
+from support.bundles import WORK, bundle
+from support.data import held_out_mastr, lars
 from support.tools import read_mask, read_photo
-from whitecap.arrays import Mask, Photo, enlarged
+from whitecap.arrays import Mask, Photo
 from whitecap.bundle.engines import open_networks
+from whitecap.bundle.graphs import WHOLE
 from whitecap.bundle.manifest import Bundle
 from whitecap.datasets.sources import spread
 from whitecap.evaluation.statistics import Estimate
-from whitecap.runtime.checks.comparison import confusion, mean_iou
-from whitecap.runtime.checks.features import WHOLE, on_grid, patch_features
+from whitecap.imaging.resize import enlarged
+from whitecap.runtime.checks.features import on_grid, whole_features
 from whitecap.runtime.checks.head import Patches
+from whitecap.runtime.checks.metrics import confusion, mean_iou
 
 MASKS, VARIANTS, RESAMPLES = 24, 3, 2000
 SETTINGS = {
@@ -39,7 +43,7 @@ def ridge_reader(folder: Path, real: whitecap.Dataset) -> Reader:
     networks, table = open_networks(Bundle.open(folder), "auto"), real.ready_classes()
 
     def features(photo: Photo) -> np.ndarray:
-        last_layer, _ = np.split(patch_features(networks, Image.fromarray(photo)), 2, axis=2)
+        last_layer, _ = np.split(whole_features(networks, Image.fromarray(photo)), 2, axis=2)
         return np.pad(last_layer, ((0, 0), (0, 0), (0, 1)), constant_values=1)
 
     views = [Patches.of(features(read_photo(s)), read_mask(s, table), 3) for s in spread(real.sources, 40)]

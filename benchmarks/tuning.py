@@ -8,8 +8,9 @@ import sys
 import numpy as np
 
 import whitecap
-from benchmarks.common import bundle, held_out_mastr
 from support import landscapes
+from support.bundles import bundle
+from support.data import held_out_mastr
 from whitecap.cli.results import show_tuning
 from whitecap.recipes import STARTERS
 

@@ -4,7 +4,8 @@ python -m benchmarks.usefulness
 """
 
 import whitecap
-from benchmarks.common import WORK, bundle, held_out_mastr, lars
+from support.bundles import WORK, bundle
+from support.data import held_out_mastr, lars
 from whitecap.cli.results import show_evaluation
 from whitecap.datasets.sources import spread
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from starter_training.seascapes import OBSTACLE, SKY, WATER, Seascape
 from whitecap.recipes import load_recipe
-from whitecap.runtime.generate.style_bank import plain_prompt, styled_prompt
+from whitecap.runtime.generate.prompts import plain_prompt, styled_prompt
 
 BANK = load_recipe("marine").prompt
 OBSTACLE_NOUNS = [noun for noun in BANK.styles if noun not in ("sky", "water", "other")]

@@ -1,4 +1,4 @@
-"""One seeded, resumable training loop for every starter network."""
+"""How every starter network is trained: the package's loop, with previews."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -6,10 +6,13 @@ from typing import Any
 
 import numpy as np
 import torch
+from accelerate import Accelerator
 from numpy.typing import NDArray
 from PIL import Image
 
 from whitecap.files import whole_file
+from whitecap.progress import silent
+from whitecap.training.loop import Checkpoints, RateSchedule, train
 
 WORK = Path("work/starter")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"  # of the stages that learn from the finished starter
@@ -27,30 +30,24 @@ def fit(
     preview: Callable[[], torch.Tensor],
 ) -> None:
     """Minimise `loss_of(rng, share of steps done)`, from the last checkpoint if there is one."""
-    optimiser = torch.optim.AdamW(model.parameters(), rate, (0.9, 0.99), weight_decay=0, fused=True)
-    checkpoint, done, losses = WORK / f"{name}.pt", 0, []
-    if checkpoint.exists():
-        done, weights, moments = torch.load(checkpoint, "cpu")
-        model.load_state_dict(weights)
-        optimiser.load_state_dict(moments)
-    for step in range(done + 1, steps + 1):
+
+    def losses(wrapped: Any, step: int) -> list[torch.Tensor]:
         torch.manual_seed(step)
-        decay = (1 - (step - 1) / steps) / COOL_DOWN
-        optimiser.param_groups[0]["lr"] = rate * min(step / WARM_UP, 1.0, decay)
-        loss = loss_of(np.random.default_rng(step), step / steps)
-        optimiser.zero_grad()
-        loss.backward()
-        if torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0).isfinite():
-            optimiser.step()
-        else:
-            print(f"{name}: step {step} has no finite gradient, and is skipped", flush=True)
-        losses.append(loss.item())
-        if step % SAVE_EVERY == 0 or step == steps:
-            _save((step, model.state_dict(), optimiser.state_dict()), checkpoint)
-            with torch.no_grad():
-                save_sheet(preview(), WORK / f"{name}.png")
-            print(f"{name}: step {step} of {steps}, loss {np.mean(losses):.4f}", flush=True)
-            losses.clear()
+        return [loss_of(np.random.default_rng(step), step / steps)]
+
+    @torch.no_grad()
+    def validate(step: int) -> float:
+        WORK.mkdir(parents=True, exist_ok=True)
+        save_sheet(preview(), WORK / f"{name}.png")
+        torch.manual_seed(0)
+        loss = loss_of(np.random.default_rng(0), step / steps).item()
+        print(f"{name}: step {step} of {steps}, loss {loss:.4f}", flush=True)
+        return loss
+
+    optimiser = torch.optim.AdamW(model.parameters(), rate, (0.9, 0.99), weight_decay=0, fused=True)
+    schedule = RateSchedule(steps, rate, WARM_UP / steps, COOL_DOWN)
+    checkpoints = Checkpoints(WORK / f"{name}.pt", SAVE_EVERY, identity={})
+    train(model, optimiser, losses, validate, schedule, checkpoints, Accelerator(device_placement=False), silent)
 
 
 def stored(name: str, make: Callable[[], Any]) -> Any:

@@ -2,14 +2,15 @@
 
 from dataclasses import dataclass
 from functools import cache
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageFilter
 from scipy import ndimage
 
-DATASET = Path("../shared/data/mastr1325-256")
+from support.data import DATA, is_held_out
+
+DATASET = DATA / "mastr1325-256"
 SIZE = (256, 192)
 OBSTACLE, WATER, SKY, IGNORE = 0, 1, 2, 255
 COLOURS = {OBSTACLE: (59, 193, 246), WATER: (222, 168, 51), SKY: (161, 78, 69)}
@@ -38,11 +39,6 @@ class Seascape:
     mask: NDArray[np.uint8]
     weather: str
     water: str
-
-
-def is_held_out(stem: str) -> bool:
-    """Neighbouring frames show one scene, so whole recordings are kept from training."""
-    return stem.startswith("old_") or int(stem.rstrip("m")) <= 130
 
 
 @cache

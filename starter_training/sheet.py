@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from whitecap.datasets.output import read_records
+from whitecap.datasets.records import read_records
 from whitecap.recipes import STARTERS
 
 PANEL = (224, 168)

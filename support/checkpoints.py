@@ -16,7 +16,7 @@ from transformers import (
 )
 from transformers import ViTImageProcessorPil as ImageProcessor
 
-from starter_training.text import byte_level_tokenizer
+from support.tokenizer import byte_level_tokenizer
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 PUBLISHED = SHARED / "models"

@@ -106,6 +106,8 @@ class SimulatedCuda:
         if kind == real.cudaMemcpyKind.cudaMemcpyHostToDevice:
             staged = np.frombuffer(ctypes.string_at(source, size), np.uint8)
             self.enqueue(stream, lambda: np.copyto(self.view(target, size), staged))
+        elif kind == real.cudaMemcpyKind.cudaMemcpyDeviceToDevice:
+            self.enqueue(stream, lambda: np.copyto(self.view(target, size), self.view(source, size)))
         else:
             ctypes.memset(target, 0xFF, size)
             self.enqueue(stream, lambda: ctypes.memmove(target, self.view(source, size).ctypes.data, size))

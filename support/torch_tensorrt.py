@@ -17,6 +17,7 @@ from whitecap.engines.tensorrt_engine import TensorRTEngine, _Network
 from whitecap.exporter.clipseg import export_clipseg
 from whitecap.exporter.diffusion import export_diffusion, export_small_decoder
 from whitecap.exporter.eager import DTYPES, Tracer, call_segment
+from whitecap.runtime.job.maker import SampleMaker
 
 
 class TorchTensorRT(TensorRTEngine):
@@ -86,13 +87,12 @@ class Context:
         return True
 
 
-def on_torch(maker):
-    """Makes the workshop run on that engine. The bundle's checkpoints must still be where they were."""
-    bundle, tracer = maker.bundle, Tracer()
-    models = bundle.manifest.models
+def on_torch(bundle, dataset, settings):
+    """A `SampleMaker` on that engine. The bundle's checkpoints must still be where they were."""
+    models, tracer = bundle.manifest.models, Tracer()
     export_diffusion(load_diffusion(bundle.manifest.recipe.method, models), tracer)
     export_small_decoder(Checkpoint.named("--decoder", models.decoder), tracer)
-    if maker.settings.filter:
+    if settings.filter:
         export_clipseg(Checkpoint.named("--filter", models.filter), tracer)
-    maker.networks = Networks(TorchTensorRT(tracer.segments), bundle.folder, bundle.manifest.graphs)
-    return maker
+    networks = Networks(TorchTensorRT(tracer.segments), bundle.folder, bundle.manifest.graphs)
+    return SampleMaker(bundle, dataset, settings, networks=networks)

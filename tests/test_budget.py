@@ -1,17 +1,19 @@
 """Budgets and latencies, on a fake clock that moves only when a network runs."""
 
+import itertools
 import time
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import whitecap as package
-from support.tools import QUICK, marine_dataset, records, whitecap
-from whitecap.datasets.stats import survey
+from support.tools import QUICK, contents, marine_dataset, records, whitecap
+from whitecap.datasets.stats import StatsReader
 from whitecap.engines.base import OutOfDeviceMemoryError
-from whitecap.engines.networks import Networks
-from whitecap.runtime.job import queue
-from whitecap.runtime.job.deadline import Pacer
+from whitecap.engines.onnx_runtime import OnnxRuntimeEngine
+from whitecap.runtime.generate.pipeline import MarinePipeline
+from whitecap.runtime.job.deadline import Deadline
 from whitecap.runtime.job.maker import SampleMaker
 from whitecap.runtime.job.tuning import Tuning
 
@@ -21,21 +23,27 @@ OPTIONS = {"size": "128x64", "steps": 5, "filter": False, "began": 0.0}
 class Device:
     """A denoiser row takes 0.1 s and a picture 0.3 s, so five steps, one of them probed, take 1.5 s."""
 
-    now, slow_from, most_rows = 0.0, np.inf, np.inf
+    now, slow_from, most_rows, one_off = 0.0, np.inf, np.inf, 0.0
 
 
 @pytest.fixture
 def device(monkeypatch):
-    device, call = Device(), Networks.__call__
+    device, load = Device(), OnnxRuntimeEngine.load
 
-    def timed(self, name, **given):
-        rows = len(given["text"]) if name == "unet_last" else 3 * (name == "vae_decoder")
-        if rows > device.most_rows:
-            raise OutOfDeviceMemoryError("The GPU is out of memory.")
-        device.now += 0.1 * rows * (2 if device.now >= device.slow_from else 1)
-        return call(self, name, **given)
+    def timed(self, graph):
+        def call(inputs):
+            rows = len(inputs["text"]) if graph.name == "unet_last" else 3 * (graph.name == "vae_decoder")
+            if rows > device.most_rows:
+                raise OutOfDeviceMemoryError("The GPU is out of memory.")
+            if next(calls):  # the first replays its reference outputs
+                seconds = 0.1 * rows + device.one_off * (graph.name == "condition_encoder")
+                device.now += seconds * (2 if device.now >= device.slow_from else 1)
+            return network(inputs)
 
-    monkeypatch.setattr(Networks, "__call__", timed)
+        network, calls = load(self, graph), itertools.count()
+        return call
+
+    monkeypatch.setattr(OnnxRuntimeEngine, "load", timed)
     for clock in ("monotonic", "perf_counter"):
         monkeypatch.setattr(time, clock, lambda: device.now)
     return device
@@ -95,32 +103,58 @@ def test_a_latency_that_is_lost_for_good_ends_the_run(marine_bundle, dataset, de
         [*package.run(marine_bundle, dataset, latency=2, **OPTIONS)]
 
 
-def test_a_retry_is_skipped_if_it_would_be_late(device):
-    pacer = Pacer(np.inf, 5, 0, 1, time.monotonic)
-    pacer.begin(1)
-    allowed = []
-    for _ in range(2):
-        device.now += 2
-        allowed.append(pacer.may_retry())
-    assert allowed == [True, False]
+def test_a_retry_that_was_skipped_for_time_is_made_by_the_next_run(
+    marine_bundle, dataset, device, tmp_path, monkeypatch
+):
+    attempt = MarinePipeline.attempt
+
+    def rejecting_twice(self, batch, number, *rest):
+        samples = attempt(self, batch, number, *rest)
+        return (
+            [replace(one, status="rejected", reason="no", image=None, mask=None) for one in samples]
+            if number < 2
+            else samples
+        )
+
+    monkeypatch.setattr(MarinePipeline, "attempt", rejecting_twice)
+    (sample,) = package.run(marine_bundle, dataset, tmp_path / "out", limit=1, latency=4, **OPTIONS)
+    assert (sample.status, len(sample.details["earlier"]), sample.details["attempts_left"]) == ("rejected", 1, 1)
+    for folder in ("out", "unbroken"):
+        (sample,) = package.run(marine_bundle, dataset, tmp_path / folder, limit=1, **OPTIONS)
+        assert sample.status == "kept"
+    assert contents(tmp_path / "out") == contents(tmp_path / "unbroken")
+
+    device.now = 0.0
+    assert len([*package.run(marine_bundle, dataset, tmp_path / "budget", budget=8, **OPTIONS)]) == 1
+    assert [record["status"] for record in records(tmp_path / "budget")] == ["kept"]
+
+
+def test_work_that_is_done_once_for_a_sample_is_not_extrapolated(marine_bundle, dataset, device):
+    device.one_off = 9
+    assert len([*package.run(marine_bundle, dataset, budget=12.5, limit=1, **OPTIONS)]) == 1
+
+
+def test_an_empty_shard_ends_at_once_whatever_the_count(marine_bundle, dataset):
+    assert [*package.run(marine_bundle, dataset, shard="9/9", count=10**12, **OPTIONS)] == []
 
 
 def test_a_start_up_that_outlasts_the_budget_stops_early(device):
-    watch = Pacer(60, np.inf, 0, 1, time.monotonic).watching(lambda *_: None)
+    watch = Deadline(60, 0).watching(lambda *_: None)
     watch("Building engines", 0, 10)
     device.now = 20
-    with pytest.raises(package.WhitecapError, match="building engines"):
+    with pytest.raises(package.WhitecapError, match=r"building engines\), which needs at least 3 min"):
         watch("Building engines", 1, 10)
 
 
-def test_the_next_window_is_not_read_if_that_would_be_late(marine_bundle, dataset, device, monkeypatch):
-    def slow_survey(*given):
-        device.now += 10
-        return survey(*given)
+def test_reading_large_masks_leaves_time_for_samples(marine_bundle, dataset, device, monkeypatch):
+    def slowly(self, sources):
+        for stats in read(self, sources):
+            device.now += 3
+            yield stats
 
-    monkeypatch.setattr(queue, "WINDOW", 4)
-    monkeypatch.setattr(queue, "survey", slow_survey)
-    assert len([*package.run(marine_bundle, dataset, budget=20, **OPTIONS)]) == 4
+    read = StatsReader.__call__
+    monkeypatch.setattr(StatsReader, "__call__", slowly)
+    assert len([*package.run(marine_bundle, dataset, budget=20, **OPTIONS)]) >= 2
     assert device.now <= 20
 
 

@@ -23,14 +23,17 @@ from support.tools import (
     whitecap,
     write,
 )
-from whitecap.arrays import Size, resize_photo
+from whitecap.arrays import Size
 from whitecap.bundle.engines import open_networks, profiles
 from whitecap.bundle.manifest import Bundle
-from whitecap.datasets.stats import most_useful_first, survey
+from whitecap.datasets.stats import StatsReader, most_useful_first
 from whitecap.engines.selection import cache_for_target
-from whitecap.runtime.checks import calibration as fitting
+from whitecap.files import read_arrays
+from whitecap.imaging.resize import resize_photo
+from whitecap.recipes import revise
+from whitecap.runtime.checks import calibration, training_features
 from whitecap.runtime.checks.checker import Checker
-from whitecap.runtime.checks.reference import folds_of, reference_pairs
+from whitecap.runtime.checks.reference import covering_every_class, folds_of
 from whitecap.runtime.checks.segmenters import ClipSeg
 from whitecap.runtime.diffusion.vae import to_signed
 from whitecap.runtime.generate import pipeline as generate
@@ -48,6 +51,11 @@ def scene(data):
     with_boat = photo.copy()
     with_boat[BOAT] = resize_photo(read(data / "lars/val/images/smd_seq03_00050.jpg")[380:560, 500:900], Size(64, 40))
     return photo, mask, with_boat
+
+
+def checker_of(bundle, table, reference, changes=None):
+    recipe = revise(bundle.manifest.recipe, changes or {}, "The test")
+    return Checker(bundle, open_networks(bundle, "cpu"), recipe, table, StatsReader(reference))
 
 
 def test_check_tells_right_labels_from_planted_faults(starter_bundle, real_pairs, scene, tmp_path):
@@ -106,24 +114,44 @@ def test_after_the_last_attempt_nothing_is_written(run_drawing, tmp_path):
 
 def test_the_head_is_fitted_once_whatever_the_limit(starter_bundle, real_pairs, monkeypatch):
     next(package.run(starter_bundle, real_pairs, steps=1))
-    monkeypatch.setattr(fitting, "fit_and_calibrate", lambda *_: pytest.fail("fitted again"))
+    monkeypatch.setattr(calibration, "fit_and_calibrate", lambda *_: pytest.fail("fitted again"))
     assert next(package.run(starter_bundle, real_pairs, steps=1, limit=2, seed=5)).scores
 
 
-@pytest.mark.parametrize("kept_share", [0, 0.5])
-def test_a_damaged_head_is_fitted_again_and_doctor_says_so(
-    starter_bundle, real_pairs, tmp_path, kept_share, monkeypatch
-):
-    command = "run", starter_bundle, real_pairs, "--steps", 1, "--limit", 1
-    whitecap(*command, "-o", tmp_path / "first")
-    bundle = shutil.copytree(starter_bundle, tmp_path / "bundle")
-    fitted = {path.name: fitting.read_head(path, ("obstacle", "water", "sky")) for path in bundle.glob("heads/*.npz")}
-    for path in bundle.glob("heads/*.npz"):
-        os.truncate(path, int(kept_share * path.stat().st_size))
-    assert "damaged in heads/" in whitecap("doctor", bundle)
-    monkeypatch.setattr(fitting, "fit_and_calibrate", lambda *_: next(iter(fitted.values())))
-    assert "is damaged, so the check is fitted again" in warnings_of("run", bundle, *command[2:], "-o", tmp_path / "b")
-    assert any(map(fitting.read_head, bundle.glob("heads/*.npz")))
+def test_a_stopped_fit_resumes_and_a_damaged_head_is_fitted_again(starter_bundle, real_pairs, tmp_path, monkeypatch):
+    bundle = shutil.copytree(starter_bundle, tmp_path / "bundle", ignore=shutil.ignore_patterns("heads"))
+    next(package.run(starter_bundle, real_pairs, steps=1))
+
+    def until_half_way(stage, done, total):
+        if stage == calibration.FITTING and done > total / 2:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        next(package.run(bundle, real_pairs, steps=1, progress=until_half_way))
+    os.truncate(next(bundle.glob("heads/.*/pair-0-1.npz")), 900)
+    whole_views, whole_features = [], training_features.whole_features
+    monkeypatch.setattr(
+        training_features, "whole_features", lambda *given: whole_views.append(1) or whole_features(*given)
+    )
+    next(package.run(bundle, real_pairs, steps=1))
+    assert 0 < len(whole_views) < 5  # of 20
+    (head,) = (bundle / "heads").iterdir()
+    np.testing.assert_equal(read_arrays(head), read_arrays(starter_bundle / "heads" / head.name))
+
+    fitted = package.run(bundle, real_pairs)._maker.checker
+    fitted.start(lambda *_: None)
+    monkeypatch.setattr(calibration, "fit_and_calibrate", lambda *_: fitted._judges[0])
+    for size in (head.stat().st_size // 2, 0):
+        os.truncate(head, size)
+        assert f"damaged in heads/{head.name}" in whitecap("doctor", bundle)
+        printed = warnings_of("run", bundle, real_pairs, "--steps", 1, "--limit", 1, "-o", tmp_path / str(size))
+        assert "is damaged, so the check is fitted again" in printed
+        assert read_arrays(head)
+
+
+def test_masks_alone_are_checked_by_another_datasets_pairs(starter_bundle, real_pairs, tmp_path):
+    command = "run", starter_bundle, real_pairs / "masks", "-o", tmp_path, "--limit", 1, "--steps", 1
+    assert "Checked by the fitted head: obstacle, water, sky" in whitecap(*command, "--reference", real_pairs)
 
 
 def test_the_reference_leaves_out_cut_photos_and_generated_pairs(starter_bundle, real_pairs, tmp_path, monkeypatch):
@@ -131,13 +159,14 @@ def test_the_reference_leaves_out_cut_photos_and_generated_pairs(starter_bundle,
     whitecap("run", starter_bundle, data, "-o", tmp_path / "out", "--steps", 1, "--limit", 1, "--no-filter")
     for part, name in (("images", "0000.png"), ("masks", "0000m.png")):
         shutil.copyfile(next(tmp_path.glob(f"out/{part}/*")), data / part / name)
-    os.truncate(data / "images/0002.jpg", 3000)
+    cut = sorted(data.glob("images/*.jpg"))[1]
+    os.truncate(cut, 3000)
 
-    def fit(run, dataset, pairs, progress):
-        raise package.WhitecapError(" ".join(pair.source.photo.stem for pair in pairs))
+    def fit(networks, reference, *_):
+        raise package.WhitecapError(" ".join(source.photo.stem for source in reference.sources))
 
-    monkeypatch.setattr(fitting, "fit_and_calibrate", fit)
-    real = [path.stem for path in sorted(real_pairs.glob("images/*")) if path.stem != "0002"]
+    monkeypatch.setattr(calibration, "fit_and_calibrate", fit)
+    real = [path.stem for path in sorted(real_pairs.glob("images/*")) if path.stem != cut.stem]
     assert refusal("run", starter_bundle, data, "-o", tmp_path / "again").split() == real
     assert "generated by Whitecap" in refusal("check", starter_bundle, real_pairs, "--reference", tmp_path / "out")
 
@@ -145,13 +174,13 @@ def test_the_reference_leaves_out_cut_photos_and_generated_pairs(starter_bundle,
 def test_only_changed_pixels_are_judged_and_doubtful_ones_are_ignored(starter_bundle, real_pairs, scene):
     bundle, (photo, mask, _) = Bundle.open(starter_bundle), scene
     table = MASTR.plus("buoy", "object", 5)
-    checker = Checker(bundle, table, package.Dataset.open(real_pairs), bundle.manifest.recipe.check, [])
+    checker = checker_of(bundle, table, package.Dataset.open(real_pairs))
     assert checker.judges() == {"obstacle": "head", "water": "head", "sky": "head", "buoy": "none"}
-    checker.start(open_networks(bundle, "cpu"), lambda *_: None)
+    checker.start(lambda *_: None)
     wrong, changed = mask.copy(), np.ones(mask.shape, bool)
     wrong[300:310, 100:130], wrong[350:354, 400:404], wrong[300:330, 400:440] = 2, 0, table.named("buoy").id
     wrong[BOAT], changed[BOAT] = 0, False
-    checked = checker(photo, wrong, changed)
+    checked = checker.check(photo, wrong, changed)
     label = checked.applied_to(wrong, 4)
     assert checked.fault is None
     assert (label[BOAT] == 0).all()
@@ -182,10 +211,10 @@ def test_the_filter_judges_where_there_are_no_photos(snow_bundle, monkeypatch, d
         "log_odds",
         lambda self, tile: logit((tile / 255).transpose(2, 0, 1)[[0, 2, 1, 0]] * [[[0.1]], [[1]], [[1]], [[1]]]),
     )
-    checker = Checker(bundle, table, package.Dataset([], table), bundle.manifest.recipe.check, ["boat"])
+    checker = checker_of(bundle, table, package.Dataset([], table), {"filter": {"obstacles": ["boat"]}})
     assert set(checker.judges().values()) == {"filter"}
-    checker.start(open_networks(bundle, "cpu"), lambda *_: None)
-    found = checker(np.uint8([(255, 0, 0), (0, 0, 255), (0, 255, 0)])[shown], mask, mask < 9).fault
+    checker.start(lambda *_: None)
+    found = checker.check(np.uint8([(255, 0, 0), (0, 0, 255), (0, 255, 0)])[shown], mask, mask < 9).fault
     assert (found and found.partition(":")[0]) == fault
 
 
@@ -204,11 +233,12 @@ def sources_with(rare_at, count):
     return [package.Source(f"{index:03d}", mask, noise_photo(mask.shape)) for index, mask in enumerate(masks)]
 
 
+def stats_of(sources):
+    return list(StatsReader(package.Dataset(sources, MASTR))(sources))
+
+
 def test_reference_pairs_cover_a_rare_class():
-    names = [
-        pair.source.name
-        for pair in reference_pairs(package.Dataset(sources_with([33, 34, 35], 100), MASTR), 10, lambda _: False)
-    ]
+    names = [pair.source.name for pair in covering_every_class(stats_of(sources_with([33, 34, 35], 100)), 10)]
     assert len(names) == 10
     assert {"033", "034", "035"} < set(names)
 
@@ -228,11 +258,7 @@ def test_folds_never_split_a_sequence():
 def test_rare_classes_and_small_obstacles_come_first():
     sources = sources_with([7], 10)
     sources[4].mask[58:61, 20:23] = 0
-    assert [one.source.name for one in most_useful_first(survey(package.Dataset(sources, MASTR), sources))][:3] == [
-        "007",
-        "004",
-        "000",
-    ]
+    assert [one.source.name for one in most_useful_first(stats_of(sources), 1 / 16)][:3] == ["007", "004", "000"]
 
 
 def test_evaluate_compares_training_sets_and_refuses_leaks(starter_bundle, real_pairs, data, tmp_path):

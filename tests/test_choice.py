@@ -8,7 +8,7 @@ import whitecap as package
 from support.tools import records
 from whitecap.recipes import load_recipe
 from whitecap.runtime.checks.segmenters import Filter, Vocabulary, best_words
-from whitecap.runtime.repaint.pipeline import choose_ground
+from whitecap.runtime.repaint.region import choose_ground
 
 RUGD = package.read_classes("rugd")
 SKY, GRASS, TREE, PERSON, SNOW, IGNORE = 7, 3, 4, 17, 25, 0
@@ -28,8 +28,8 @@ def choose(snow_bundle, monkeypatch, tmp_path):
     """Runs the whole pipeline, with the filter seeing `source` and then each of `candidates`."""
 
     def choose(candidates, source=LABEL, label=LABEL, recipe="snow"):
-        views, table = iter([source, *candidates]), RUGD.with_surface("snow")
-        monkeypatch.setattr(Filter, "see", lambda self, *_: self.vocabulary.translate(next(views), table))
+        views = iter([source, *candidates])
+        monkeypatch.setattr(Filter, "word_map", lambda self, *_: self.vocabulary.indices(next(views)))
         dataset = package.Dataset([package.Source("a", label, np.zeros((128, 128, 3), np.uint8))], RUGD)
         (sample,) = package.run(snow_bundle, dataset, tmp_path, steps=1, recipe=recipe)
         assert next(views, None) is None

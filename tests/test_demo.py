@@ -7,7 +7,7 @@ import pytest
 from huggingface_hub import constants
 
 import whitecap as package
-from benchmarks import starter_snow
+from support import planted_objects
 from support.tools import read, records, whitecap, write
 from whitecap.recipes import STARTERS
 
@@ -36,7 +36,7 @@ def test_the_snow_starter_paints_snow(demo):
 
 
 def test_the_snow_starters_filter_catches_planted_objects(demo):
-    outcomes = starter_snow.rates(demo[0] / "snow-bundle", scenes=60)
+    outcomes = planted_objects.rates(demo[0] / "snow-bundle", scenes=60)
     assert np.mean(outcomes["planted objects caught"]) >= 0.9
     assert np.mean(outcomes["clean candidates wrongly discarded"]) <= 0.1
 

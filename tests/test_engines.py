@@ -21,6 +21,9 @@ from whitecap.engines import selection, tensorrt_engine
 from whitecap.engines.networks import mismatch
 from whitecap.engines.tensorrt_builder import build_engine
 from whitecap.engines.tensorrt_cache import BuildJob
+from whitecap.runtime.diffusion.plans import PLANS
+from whitecap.runtime.job.maker import SampleMaker
+from whitecap.runtime.job.settings import Settings
 
 TARGET = ["--engine", "tensorrt", "--target", "sm86", "--size", "128x64", "--batch-size", "2"]
 ILLEGAL_ADDRESS = runtime.cudaError_t.cudaErrorIllegalAddress
@@ -144,14 +147,29 @@ def test_a_device_that_has_failed_is_reported_once(gpu, monkeypatch):
 
 
 def test_once_warm_nothing_is_allocated_and_only_predictions_come_back(gpu, built, dataset):
-    samples = package.run(built, dataset, engine="tensorrt", size="128x64", filter=False, steps=8)
-    next(samples), next(samples)
-    gpu.cuda.calls.clear()
-    gpu.scratch_addresses.clear()
-    next(samples)
+    maker = SampleMaker(
+        Bundle.open(built), package.Dataset.open(dataset), Settings(size="128x64", filter=False, steps=8)
+    )
+    maker.start(PLANS["reuse"], 1, lambda *_: None)
+    for source in maker.dataset.sources:
+        gpu.cuda.calls.clear()
+        gpu.scratch_addresses.clear()
+        maker.make([maker.read(source, 0, 0)], PLANS["reuse"], 1)
     assert set(gpu.cuda.calls) == {"cudaMemcpyAsync", "cudaGraphLaunch", "cudaStreamSynchronize"}
     assert gpu.cuda.calls.count("cudaStreamSynchronize") == 1 + 8 + 1  # the prompt, each step, the image
     assert len(gpu.scratch_addresses) == 1
+
+
+def test_samples_in_flight_keep_their_own_features_in_a_few_small_buffers(gpu, built, dataset):
+    def made(**options):
+        run = package.run(built, dataset, size="128x64", filter=False, steps=8, plan="reuse", count=4, **options)
+        return np.stack([sample.image for sample in run]), sum(map(len, gpu.cuda.memory.values()))
+
+    in_turn, memory = made(latency="1h")
+    gc.collect()
+    overlapped, overlapped_memory = made()
+    assert np.array_equal(overlapped, in_turn)
+    assert memory < overlapped_memory < 1.1 * memory
 
 
 def test_an_engine_that_cannot_be_captured_still_runs(on_cpu, gpu, built, dataset):

@@ -16,7 +16,7 @@ import onnx
 import pytest
 
 import whitecap as package
-from benchmarks.kills import killed_and_resumed
+from support.kills import killed_and_resumed
 from support.tools import (
     QUICK,
     REPOSITORY,
@@ -31,8 +31,7 @@ from support.tools import (
     write,
 )
 from whitecap.arrays import Size
-from whitecap.bundle import doctor as readiness
-from whitecap.bundle import engines as building
+from whitecap.bundle import doctor, engines
 from whitecap.bundle.manifest import Bundle
 from whitecap.engines import diagnosis, onnx_runtime
 from whitecap.exporter import bundling
@@ -52,20 +51,24 @@ def test_kills_lose_nothing(command, tmp_path):
     assert contents(tmp_path / "out") == contents(tmp_path / "unbroken")
 
 
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
-def test_ctrl_c_and_sigterm_end_cleanly(command, tmp_path, stop):
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, "closed stderr"])
+def test_signals_and_a_closed_stderr_end_cleanly(command, tmp_path, stop):
     out = tmp_path / "out"
     child = subprocess.Popen(
         [*CLI, *map(str, command), "--count", "9999", "-o", out],
         stderr=subprocess.PIPE,
         text=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background shell ignores it
+        # A background shell ignores one, and nohup the other.
+        preexec_fn=lambda: [signal.signal(one, signal.SIG_DFL) for one in (signal.SIGINT, signal.SIGHUP)],
     )
     while not list(out.glob("images/*.png")) and child.poll() is None:
         time.sleep(0.01)
-    child.send_signal(stop)
-    assert child.communicate()[1].splitlines()[-1].startswith("Stopped.")
-    assert child.returncode == 130
+    if stop == "closed stderr":
+        child.stderr.close()
+    else:
+        child.send_signal(stop)
+        assert child.communicate()[1].splitlines()[-1].startswith("Stopped.")
+    assert child.wait() == 130
     assert len(records(out)) == len([*out.glob("images/*")]) == len([*out.glob("masks/*")]) > 0
     assert (out / "report.html").exists()
 
@@ -217,7 +220,7 @@ def test_doctor_reads_a_board_and_gives_fixes(jetson):
 
 def test_a_jetsons_shared_memory_is_counted_once(jetson, marine_bundle, monkeypatch):
     assert diagnosis.free_bytes_for("tensorrt") == 3000000 * 1024
-    monkeypatch.setattr(readiness, "WORKING_BYTES", dict.fromkeys(readiness.WORKING_BYTES, 100))
+    monkeypatch.setattr(doctor, "WORKING_BYTES", dict.fromkeys(doctor.WORKING_BYTES, 100))
     assert "fits: it needs" in whitecap("doctor", marine_bundle)
     write(jetson / "proc/meminfo", "MemAvailable: 1000 kB\n")
     assert "See: Fit" in refusal("doctor", marine_bundle)
@@ -232,7 +235,7 @@ def test_both_onnxruntime_wheels_are_named_as_the_cause(tmp_path, monkeypatch):
 
 
 def test_no_profile_spans_sizes(marine_bundle):
-    for least, most in building.profiles(Bundle.open(marine_bundle), [Size(512, 384), Size(768, 448)], 1):
+    for least, most in engines.profiles(Bundle.open(marine_bundle), [Size(512, 384), Size(768, 448)], 1):
         assert (least["height"], least["width"], most["branches"]) == (most["height"], most["width"], 4)
 
 

@@ -6,7 +6,7 @@ import whitecap as package
 from support.tools import QUICK, read, records, refusal, save, seascape, whitecap, write
 from whitecap.bundle.palette import ADE20K, Palette
 from whitecap.recipes import STARTERS
-from whitecap.training.controlnet import Trainer
+from whitecap.training.controlnet import DiffusionLoss
 
 WEIGHTS = "diffusion_pytorch_model.safetensors"
 
@@ -56,15 +56,15 @@ def test_finetune_lowers_held_out_loss_and_its_result_exports_and_runs(command, 
 
 @pytest.mark.parametrize("memory", [[], ["--low-memory"]])
 def test_a_resumed_training_is_the_unbroken_one(command, tmp_path, monkeypatch, memory):
-    command, step = [*command, "--steps", 4, "--save-every", 2, *memory], Trainer.step
+    command, step = [*command, "--steps", 4, "--save-every", 2, *memory], DiffusionLoss.losses
 
-    def until_the_power_fails(self, number):
+    def until_the_power_fails(self, model, number):
         if number == 4:
             raise OSError("power")
-        step(self, number)
+        return step(self, model, number)
 
     with monkeypatch.context() as failing:
-        failing.setattr(Trainer, "step", until_the_power_fails)
+        failing.setattr(DiffusionLoss, "losses", until_the_power_fails)
         refusal(*command)
     assert not (tmp_path / "tuned" / WEIGHTS).exists()
     assert "differs in its seed" in refusal(*command, "--seed", 1)

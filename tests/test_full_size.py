@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import whitecap as package
-from benchmarks.common import full_size
+from support.bundles import full_size
 from support.tools import read, records, whitecap, write
 
 pytestmark = pytest.mark.full_size

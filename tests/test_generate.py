@@ -18,7 +18,7 @@ from whitecap.bundle.palette import ADE20K
 from whitecap.exporter.bundling import _save_tokenizer
 from whitecap.recipes import load_recipe
 from whitecap.runtime.diffusion.text import Tokenizer
-from whitecap.runtime.generate.composite import lay_out
+from whitecap.runtime.generate.composite import split_mask
 from whitecap.runtime.generate.condition import paint_condition
 from whitecap.runtime.generate.prompts import check_longest_prompt, prompt_for
 
@@ -119,12 +119,12 @@ def test_no_small_object_is_lost_or_left_to_the_generator(seed, width, height):
         y, x = rng.integers(height - 4), column * width // 5 + rng.integers(width // 10)
         mask[y : y + rng.integers(1, 5), x : x + rng.integers(1, 5)] = 0
     photo = np.where(mask == 0, 200, 50).astype(np.uint8)[..., None].repeat(3, axis=2)
-    pasted, alone = (lay_out(mask, source, LARS, Size(128, 64), 1 / 16) for source in (photo, None))
+    pasted, alone = (split_mask(mask, source, LARS, Size(128, 64), 1 / 16) for source in (photo, None))
     image = pasted.compose(np.full((64, 128, 3), 17, np.uint8))  # half as bright, above the black level
     assert ndimage.label(pasted.label == 0)[1] == pasted.objects["pasted"] == 5
     assert np.abs(image[pasted.label == 0].astype(int) - 100).max() <= 4
     assert (image[pasted.label == 1] == 17).all()
-    assert (pasted.scene() == 1).all()
+    assert (pasted.scene == 1).all()
     assert alone.objects == {"drawn": 0, "pasted": 0, "ignored": 5}
     assert (alone.label[pasted.label == 0] == 255).all()
 
@@ -135,7 +135,7 @@ def test_without_a_photo_the_hull_is_ignored(tmp_path):
         np.ones((64, 64), np.uint8),
     )
     mask[50:] = 2
-    assert np.array_equal(lay_out(mask, None, table, Size(64, 64), 1 / 16).label, np.where(mask == 2, 255, 1))
+    assert np.array_equal(split_mask(mask, None, table, Size(64, 64), 1 / 16).label, np.where(mask == 2, 255, 1))
 
 
 @pytest.mark.parametrize("has_photo", [True, False])
@@ -151,14 +151,14 @@ def test_background_is_kept_and_never_painted_over(marine_bundle, tmp_path, has_
 def test_resizing_a_mask_does_not_shift_it():
     mask = np.where(np.arange(384) < 192, 1, 2).astype(np.uint8)[None].repeat(192, axis=0)
     mask[:, 1::3] = mask[:, 1::3][:, ::-1]  # the centre of each three is what must be sampled
-    assert np.array_equal(lay_out(mask, None, LARS, Size(128, 64), 0).label, mask[1::3, 1::3])
+    assert np.array_equal(split_mask(mask, None, LARS, Size(128, 64), 0).label, mask[1::3, 1::3])
 
 
 @given(st.integers(0, 2**32))
 def test_what_floats_is_a_vessel_and_the_prompt_agrees(seed):
     mask, rng = seascape(), np.random.default_rng(seed)
     mask[:, 100:104] = 255
-    scene = lay_out(mask, None, LARS, Size(128, 64), 1 / 16).scene()
+    scene = split_mask(mask, None, LARS, Size(128, 64), 1 / 16).scene
     condition, things = paint_condition(scene, LARS, MARINE.condition, None, rng)
     name_at = {colour: name for name, colour in ADE20K.items()}
     boat, shore, behind_ignore = (name_at[tuple(condition[point])] for point in [(48, 80), (24, 5), (5, 101)])

@@ -10,9 +10,10 @@ from transformers import CLIPTokenizer
 
 from support import references
 from support.tools import MARINE_CLASSES, psnr, read, records, save, seascape, whitecap, write
+from whitecap.bundle.noise_schedule import NoiseSchedule
 from whitecap.errors import WhitecapError
 from whitecap.exporter.bundling import _save_tokenizer
-from whitecap.runtime.diffusion.schedulers import NoiseSchedule, Solver, steps_of
+from whitecap.runtime.diffusion.schedulers import Solver, steps_of
 from whitecap.runtime.diffusion.text import Tokenizer
 
 
@@ -64,8 +65,9 @@ def test_pooled_keys_and_values_are_a_halved_feature_maps(pipe, make):
     (record, condition, image), _ = make("pooled", "", "--plan", "exact+pooled", "--steps", 5)
     task = condition, record["prompt"], record["seed"], 5
     with references.pooled_keys(pipe, 8, 16):
-        assert psnr(image, references.algorithm_2(pipe, *task)[0]) >= 60
-    assert psnr(image, references.algorithm_2(pipe, *task)[0]) < 55
+        pooled = psnr(image, references.algorithm_2(pipe, *task)[0])
+    assert pooled >= 60
+    assert psnr(image, references.algorithm_2(pipe, *task)[0]) < pooled - 10
 
 
 def test_an_image_is_algorithm_2s(pipe, made):

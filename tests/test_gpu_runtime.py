@@ -7,13 +7,11 @@ import torch
 import whitecap
 from support.tools import psnr, seascape
 from support.torch_tensorrt import on_torch
-from whitecap.datasets.stats import survey
 from whitecap.engines.cuda import Buffer, Cuda, has_gpu
 from whitecap.progress import silent
 from whitecap.runtime.diffusion.plans import plan_named
 from whitecap.runtime.job.maker import SampleMaker
 from whitecap.runtime.job.settings import Settings
-from whitecap.runtime.pipeline import Pace
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not has_gpu(), reason="needs an NVIDIA GPU")]
 
@@ -45,13 +43,13 @@ def test_the_engines_buffers_and_graphs_make_the_cpus_images(tmp_path):
     """On trained weights in fp16. Batches and plans take turns, so buffers move and old graphs are replayed."""
     bundle = whitecap.export("marine", tmp_path / "bundle", starter=True, checker=False)
     dataset = whitecap.Dataset([whitecap.Source("a", seascape(256, 192))], whitecap.read_classes("lars"))
-    on_cpu, on_gpu = (SampleMaker(bundle, dataset, Settings(engine="cpu", filter=False)) for _ in range(2))
-    (source,), _ = survey(dataset, dataset.sources), on_torch(on_gpu)
+    on_cpu, on_gpu = (make(bundle, dataset, Settings(engine="cpu", filter=False)) for make in (SampleMaker, on_torch))
+    (source,) = dataset.sources
     for seed, (name, size) in enumerate([("exact", 1), ("steps-10+small+pooled", 3), ("exact", 1), ("reuse", 2)]):
         images = []
         for maker in (on_cpu, on_gpu):
             maker.start(plan_named(name), size, silent)
-            orders = [maker.order(source, variant, seed) for variant in range(size)]
-            images.append([sample.image for sample in maker.make(orders, plan_named(name), size, Pace())])
+            inputs = [maker.read(source, variant, seed) for variant in range(size)]
+            images.append([sample.image for sample in maker.make(inputs, plan_named(name), size)])
         assert psnr(*images) > 50
     assert all(launch.replay for launch in on_gpu.networks._loaded["unet_last"]._launches.values() if launch.runs > 1)

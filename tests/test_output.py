@@ -152,6 +152,7 @@ def test_what_a_kill_left_is_removed_unless_it_was_edited(command, tmp_path, mon
 
     with monkeypatch.context() as killed:
         killed.setattr(output, "write_whole", killed_before_the_image)
+        killed.setattr(output, "remove_unfinished", lambda _: None)  # a kill leaves no time for it
         assert CliRunner().invoke(main, [*map(str, command), "--limit", "1"]).exit_code == 9
     (mask,) = tmp_path.glob("out/masks/*")
     if edited:

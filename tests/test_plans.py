@@ -13,12 +13,13 @@ from scipy import ndimage
 import whitecap as package
 from support import references
 from support.tools import marine_dataset, noise_photo, psnr, read, records, refusal, whitecap
-from whitecap.arrays import Size, resize_photo
+from whitecap.arrays import Size
 from whitecap.bundle.manifest import Bundle
 from whitecap.engines import networks
 from whitecap.engines.networks import Networks
 from whitecap.engines.onnx_runtime import OnnxRuntimeEngine
 from whitecap.evaluation.plan_measurements import MARGINS, Measurer, PlanMeasurements
+from whitecap.imaging.resize import resize_photo
 from whitecap.progress import silent
 from whitecap.recipes import STARTERS
 from whitecap.runtime.diffusion.denoiser import Denoiser
@@ -160,8 +161,8 @@ def test_tune_turns_down_blur_lost_small_objects_and_sameness(starter_bundle, re
     """The "generator" gives each real photo, with a small boat, in one of two lights."""
     make, photos = SampleMaker.make, {source.name: source.photo for source in package.Dataset.open(real_pairs).sources}
 
-    def drawing(self, orders, plan, *rest):
-        (sample,) = make(self, orders, Plan(name=plan.name, steps=1), *rest)
+    def drawing(self, inputs, plan, *rest):
+        (sample,) = make(self, inputs, Plan(name=plan.name, steps=1), *rest)
         image, mask = resize_photo(read(photos[sample.source]), Size(256, 192)).copy(), sample.mask.copy()
         image[150:166, 120:140], mask[150:166, 120:140] = (200, 40, 30), 0
         if sample.variant and (plan == EXACT or spoil):
@@ -180,13 +181,13 @@ def scripted(monkeypatch):
     """Later plans are faster, and so are add-ons. Some are worse, and one only on the fresh seeds."""
     makers = {}
 
-    def measure(self, maker, made, survey, seed):
+    def measure(self, maker, made, source, seed):
         base, *add_ons = made.plan.name.split("+")
         is_worse = base in ("small-10", "steps-4", "small-4") or "pooled" in add_ons
         is_worse |= seed > 1000 and add_ons == ["small", "int8"]
-        made.measures[survey.source.name].append(dict.fromkeys(MARGINS, 0.4 if is_worse else 0.5))
+        made.measures[source.name].append(dict.fromkeys(MARGINS, 0.4 if is_worse else 0.5))
         if base == "steps-6":  # never settled
-            made.measures[survey.source.name][-1]["agreement"] += 0.3 * (-1) ** made.rounds
+            made.measures[source.name][-1]["agreement"] += 0.3 * (-1) ** made.rounds
         made.making.append(20 - list(PLANS).index(base) - 0.1 * len("".join(add_ons)))
         made.rounds, made.kept, made.seconds = made.rounds + 1, made.kept + 1, sum(made.making)
         makers[made.plan.name] = maker

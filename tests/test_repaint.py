@@ -97,7 +97,7 @@ def test_nothing_outside_the_region_changes(snow_bundle, tmp_path_factory, seed,
     )
     run = package.run(snow_bundle, package.Dataset([package.Source("a", mask, photo)], RUGD), recipe=lenient)
     (sample,) = run
-    assume(not (sample.reason or "").startswith(("skipped: the ground is too thin", "no pixel was confirmed")))
+    assume(not (sample.reason or "").startswith(("skipped: the ground is too thin", "all 2 candidates lost")))
     region = assert_only_the_region_changed(
         photo, mask, sample.image, sample.mask, run.classes, sample.details["ground"]
     )
@@ -133,22 +133,21 @@ class ToneNetworks:
         return {"pixels": np.full((1, 3, 128, 128), self.shift + self.spread * (-1) ** self.decoded, np.float32)}
 
 
-def painted(networks, snow_bundle, region):
-    inpainting = Inpainting(
-        networks, Bundle.open(snow_bundle).manifest, np.full((*region.shape, 3), 128, np.uint8), region, Size(128, 128)
-    )
+def painted(networks, region):
+    grid = TileGrid.fitting(Size.of(region), Size(128, 128))
+    inpainting = Inpainting(networks, (), np.full((*region.shape, 3), 128, np.uint8), region, grid)
     return inpainting.photo(np.zeros(inpainting.latent_shape, np.float32)).astype(int)
 
 
-def test_tiles_that_disagree_leave_no_seam(snow_bundle):
-    image = painted(ToneNetworks(spread=0.15), snow_bundle, np.ones((256, 700), bool))
+def test_tiles_that_disagree_leave_no_seam():
+    image = painted(ToneNetworks(spread=0.15), np.ones((256, 700), bool))
     assert np.ptp(image) > 35
     assert np.abs(np.diff(image, axis=1)).max() <= 2
 
 
-def test_the_vaes_colour_shift_is_corrected(snow_bundle):
+def test_the_vaes_colour_shift_is_corrected():
     region = np.arange(128)[:, None].repeat(128, axis=1) > 50
-    assert np.abs(painted(ToneNetworks(shift=0.1), snow_bundle, region) - 128).max() <= 1
+    assert np.abs(painted(ToneNetworks(shift=0.1), region) - 128).max() <= 1
 
 
 def test_denoised_tiles_leave_no_seam(snow_bundle):
@@ -228,11 +227,11 @@ def test_a_sample_with_no_pixel_of_the_surface_is_not_kept(snow_bundle, monkeypa
     (sample,) = package.run(snow_bundle, package.Dataset([package.Source("a", paths, photo)], RUGD), filter=False)
     assert (sample.status, sample.reason[:31]) == ("rejected", "skipped: the ground is too thin")
 
-    monkeypatch.setattr(Filter, "see", lambda self, photo, *_: np.zeros(photo.shape[:2], np.uint8))
+    monkeypatch.setattr(Filter, "word_map", lambda self, photo, *_: np.zeros(photo.shape[:2], np.uint8))
     lenient = write(tmp_path / "r.toml", FEW + "filter.min_coverage = 0")
     meadow = package.Dataset([package.Source("a", np.full_like(paths, 3), photo)], RUGD)
     (sample,) = package.run(snow_bundle, meadow, recipe=lenient)
-    assert (sample.status, sample.reason) == ("rejected", "no pixel was confirmed as snow")
+    assert (sample.status, sample.reason) == ("rejected", "all 2 candidates lost: low coverage")
 
 
 def test_shared_work_is_done_once_and_text_encoders_leave_before_the_unet_comes(snow_bundle, meadow, monkeypatch):

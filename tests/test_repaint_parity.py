@@ -13,11 +13,12 @@ from support.tools import noise_photo, psnr
 from whitecap.arrays import Size
 from whitecap.bundle.engines import open_networks
 from whitecap.bundle.manifest import Bundle
+from whitecap.imaging.tiles import TileGrid
 from whitecap.recipes import load_recipe
 from whitecap.runtime.checks.segmenters import Filter
 from whitecap.runtime.diffusion.plans import EXACT
 from whitecap.runtime.diffusion.text import TEXT_TOKENIZER, Tokenizer
-from whitecap.runtime.pipeline import Pace
+from whitecap.runtime.pipeline import unwatched
 from whitecap.runtime.repaint.inpainting import Inpainting
 
 WINTER = load_recipe("winter")
@@ -35,14 +36,15 @@ def networks(snow_bundle):
 @pytest.fixture(scope="module")
 def ours(snow_bundle, networks):
     bundle, tokenizer = Bundle.open(snow_bundle), Tokenizer(snow_bundle / TEXT_TOKENIZER)
-    inpainting, pixels = Inpainting(networks, bundle.manifest, PHOTO, REGION, Size(128, 128)), {}
+    grid = TileGrid.fitting(Size(128, 128), Size(128, 128))
+    inpainting, pixels = Inpainting(networks, bundle.manifest.denoiser, PHOTO, REGION, grid), {}
     for name, (section, strength) in PASSES.items():
         ids = map(tokenizer, (section.negative, section.prompt))
         text = np.concatenate([networks("text_encoder", token_ids=one)["text_embedding"] for one in ids])
         schedule = EXACT.schedule(WINTER.sampler, bundle.manifest.noise_schedule)
         steps = schedule.steps[-int(20 * strength) :]
         latents, _ = inpainting.denoise(
-            inpainting.noised(NOISE, steps[0]) if strength < 1 else NOISE, text, schedule, steps, Pace()
+            inpainting.noised(NOISE, steps[0]) if strength < 1 else NOISE, text, schedule, steps, unwatched
         )
         pixels[name] = np.clip([inpainting.decode(latent) for latent in latents], -1, 1)
     return pixels
@@ -94,8 +96,7 @@ def test_a_winter_run_gives_diffusers_landscape_pass(snow_bundle, snow_models):
 
 
 def test_the_filters_scores_are_transformers_own_and_that_can_fail(snow_bundle, snow_models, networks):
-    filter = Filter(Bundle.open(snow_bundle), package.read_classes("rugd").ready(), ["dog"])
-    filter.start(networks)
+    filter = Filter(Bundle.open(snow_bundle), networks, package.read_classes("rugd").ready(), ["dog"])
     words, tile = filter.vocabulary.words, PHOTO[:96, :96]
     assert {"rock bed", "container generic object", "dog"} < set(words)
     assert "void" not in words

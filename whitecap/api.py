@@ -1,17 +1,20 @@
-"""Each command as a Python call."""
+"""Each command as a Python call. A keyword has the name of its option, and docs/python.md gives the exceptions."""
 
 import re
+import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
 
+from whitecap.arguments import INSTANCE, checks_arguments
 from whitecap.arrays import Size
 from whitecap.bundle.build import Build, Builder
 from whitecap.bundle.engines import build_missing, open_networks
 from whitecap.bundle.manifest import Bundle
 from whitecap.datasets.class_files import classes_csv
+from whitecap.datasets.classes import ClassTable
 from whitecap.datasets.dataset import Dataset
 from whitecap.datasets.inspection import Inspection, inspect_dataset
 from whitecap.datasets.merging import merge_shards
@@ -32,13 +35,22 @@ from whitecap.runtime.job.settings import Settings
 from whitecap.runtime.job.tuning import Tuning
 
 Where = str | Path
+BundleLike = Where | Annotated[Bundle, INSTANCE]
+PlanLike = str | Annotated[Plan, INSTANCE]
+DatasetLike = Where | Annotated[Dataset, INSTANCE]
+Classes = Where | Annotated[ClassTable, INSTANCE]  # a known dataset's name, a file, or a table
+RecipeLike = Where | Mapping[str, Any]  # a built-in name, a TOML file, or what such a file would hold
+SizeLike = str | tuple[int, int]  # "512x384", or (width, height)
+Duration = str | float  # "30m", or seconds
+EngineName = Literal["auto", "tensorrt", "cuda", "cpu"]
 
 
+@checks_arguments
 def export(
-    recipe: Where,
+    recipe: RecipeLike,
     out: Where,
     *,
-    sizes: Sequence[str] = (),
+    sizes: Sequence[SizeLike] = (),
     base: Where | None = None,
     controlnet: Where | None = None,
     lora: Where | None = None,
@@ -50,18 +62,9 @@ def export(
     progress: Progress = silent,
 ) -> Bundle:
     """Turn a recipe's checkpoints into a bundle. `filter`, `checker` and `decoder` may be False, for none."""
-    if precision not in ("fp16", "fp32"):
-        raise WhitecapError(f"The precision is fp16 or fp32, not {precision}.")
-    loaded, models = _recipe(
-        recipe,
-        starter,
-        sizes,
-        base=base,
-        controlnet=controlnet,
-        lora=lora,
-        filter=filter,
-        checker=checker,
-        decoder=decoder,
+    loaded = _recipe(recipe, starter, sizes)
+    models = _models(
+        loaded, base=base, controlnet=controlnet, lora=lora, filter=filter, checker=checker, decoder=decoder
     )
     _require_torch("export")
     from whitecap.exporter.bundling import export_bundle
@@ -69,160 +72,279 @@ def export(
     return export_bundle(loaded, models, Path(out), precision, progress)
 
 
+@checks_arguments
 def finetune(
-    recipe: Where,
-    dataset: Where | Dataset,
+    recipe: RecipeLike,
+    dataset: DatasetLike | None,
     out: Where,
     *,
-    size: str | None = None,
+    classes: Classes | None = None,
+    images: Where | None = None,
+    masks: Where | None = None,
+    split: str | None = None,
+    size: SizeLike | None = None,
     base: Where | None = None,
     controlnet: Where | None = None,
     starter: bool = False,
+    steps: int = 5000,
+    batch_size: int = 4,
+    learning_rate: float = 1e-5,
+    save_every: int = 500,
+    low_memory: bool = False,
+    seed: int = 0,
     progress: Progress = silent,
-    **options: Any,
 ) -> dict[int, float]:
-    """Train a ControlNet on a dataset's pairs. Returns the held-out loss by step.
-
-    `options` are the fields of `Training`.
-    """
-    loaded, models = _recipe(recipe, starter, [size] if size else [], base=base, controlnet=controlnet)
+    """Train a ControlNet on a dataset's pairs. Returns the held-out loss by step."""
+    loaded = _recipe(recipe, starter, [size] if size else [])
     if not isinstance(loaded, GenerateRecipe):
         raise WhitecapError(f"The recipe {recipe} has no ControlNet to fine-tune. Use marine, or one like it.")
-    opened = _dataset(dataset).real()
+    models = _models(loaded, base=base, controlnet=controlnet)
+    opened = _dataset(dataset, classes, images, masks, split).real()
     _require_torch("finetune")
     from whitecap.training.controlnet import Training, finetune_controlnet
 
-    return finetune_controlnet(loaded, models, opened, Path(out), Training(**options), progress)
+    training = Training(steps, batch_size, learning_rate, save_every, low_memory, seed)
+    return finetune_controlnet(loaded, models, opened, Path(out), training, progress)
 
 
-def inspect(dataset: Where | Dataset, out: Where | None = None, *, progress: Progress = silent) -> Inspection:
-    """Read every mask. With `out`, write a class table that lists every value found."""
+@checks_arguments
+def inspect(
+    dataset: DatasetLike | None,
+    out: Where | None = None,
+    *,
+    classes: Classes | None = None,
+    images: Where | None = None,
+    masks: Where | None = None,
+    split: str | None = None,
+    progress: Progress = silent,
+) -> Inspection:
+    """Read every mask and photo. With `out`, write a class table that lists every value found."""
     if out is not None and Path(out).exists():
         raise WhitecapError(f"{out} exists, and may hold your edits. Choose another name, or delete it first.")
-    inspection = inspect_dataset(_dataset(dataset, "all"), progress)
+    inspection = inspect_dataset(_dataset(dataset, classes, images, masks, split, default_split="all"), progress)
     if out is not None:
         write_whole(Path(out), classes_csv(inspection.classes).encode())
     return inspection
 
 
+@checks_arguments
 def build(
-    bundle: Where,
+    bundle: BundleLike,
     *,
-    engine: str = "auto",
+    engine: EngineName = "auto",
     target: str | None = None,
-    sizes: Sequence[str] = (),
+    sizes: Sequence[SizeLike] = (),
     batch_size: int = 1,
     max_memory: str | None = None,
     int8: bool = False,
     progress: Progress = silent,
 ) -> Build:
     """Make a bundle ready for this device, or with `target` for another, and verify what can be."""
-    wanted, workspace = [*map(Size.parse, sizes)], _bytes(max_memory) if max_memory else None
-    batch_size, opened = Settings(batch_size=batch_size).batch_size or 1, Bundle.open(bundle)
-    order = Builder(opened, wanted or opened.built_sizes(), batch_size, workspace, int8)
     if target and engine not in ("auto", "tensorrt"):
         raise WhitecapError(f"--target is for --engine tensorrt. The {engine} engine needs no building ahead.")
-    result = order.for_target(target, progress) if target else order.here(engine, progress)
+    Settings(batch_size=batch_size)  # it is held to a run's limits
+    wanted = [Size.parse(size) for size in sizes]
+    workspace_bytes = _bytes(max_memory) if max_memory else None
+    opened = _bundle(bundle)
+    builder = Builder(opened, wanted or opened.built_sizes(), batch_size, workspace_bytes, int8)
+    result = builder.for_target(target, progress) if target else builder.here(engine, progress)
     opened.record_sizes(wanted)
     return result
 
 
+@checks_arguments
 def run(
-    bundle: Where, dataset: Where | Dataset, out: Where | None = None, *, progress: Progress = silent, **options: Any
+    bundle: BundleLike,
+    dataset: DatasetLike | None,
+    out: Where | None = None,
+    *,
+    classes: Classes | None = None,
+    images: Where | None = None,
+    masks: Where | None = None,
+    split: str | None = None,
+    reference: DatasetLike | None = None,
+    count: int = 1,
+    limit: int | None = None,
+    seed: int = 0,
+    steps: int | None = None,
+    engine: EngineName = "auto",
+    plan: PlanLike | None = None,
+    budget: Duration | None = None,
+    latency: Duration | None = None,
+    batch_size: int | None = None,
+    size: SizeLike | None = None,
+    recipe: RecipeLike | None = None,
+    shard: str = "1/1",
+    layout: Literal["flat", "source"] = "flat",
+    filter: bool = True,
+    keep_conditions: bool = False,
+    began: float | None = None,
+    progress: Progress = silent,
 ) -> Run:
-    """A lazy iterator of samples. With `out`, all are on the disk once it ends or is closed.
+    """A lazy iterator of samples, for a `with` block. With `out`, each is on the disk before it is yielded.
 
-    `options` are the fields of `Settings`.
+    `began` is the `time.monotonic()` from which the budget counts. The default is now.
     """
-    settings, opened = Settings(**options), _dataset(dataset).real()
-    return Run(Bundle.open(bundle), opened, None if out is None else Path(out), settings, progress)
+    settings = Settings(
+        began=time.monotonic() if began is None else began,
+        count=count,
+        limit=limit,
+        seed=seed,
+        steps=steps,
+        engine=engine,
+        plan=plan,
+        budget=budget,
+        latency=latency,
+        batch_size=batch_size,
+        size=size,
+        recipe=recipe,
+        shard=shard,
+        layout=layout,
+        filter=filter,
+        keep_conditions=keep_conditions,
+        reference=_reference(reference, classes) if reference else None,
+    )
+    opened = _dataset(dataset, classes, images, masks, split).real()
+    return Run(_bundle(bundle), opened, None if out is None else Path(out), settings, progress)
 
 
+@checks_arguments
 def merge(shards: Sequence[Where], out: Where, *, progress: Progress = silent) -> Counter[str]:
     """Copy the shards' samples into one output folder. Returns how many of each status it holds."""
-    statuses = merge_shards([*map(Path, shards)], Path(out), progress)
-    merge_previews([*map(Path, shards)], Path(out))
+    folders = [Path(shard) for shard in shards]
+    if not folders:
+        raise WhitecapError("Name the shards' output folders.")
+    statuses = merge_shards(folders, Path(out), progress)
+    merge_previews(folders, Path(out))
     write_report(Path(out))
     return statuses
 
 
-def doctor(bundle: Where | None = None) -> list[Finding]:
+@checks_arguments
+def doctor(bundle: BundleLike | None = None) -> list[Finding]:
     """Examine this machine, run a small graph on each engine, and say whether `bundle` fits."""
-    from whitecap.bundle.doctor import examine_bundle
-    from whitecap.engines.diagnosis import examine_machine, try_engines  # onnx would double other commands' start-up
+    from whitecap.bundle.doctor import examine_bundle  # onnx would double other commands' start-up
+    from whitecap.engines.diagnosis import examine_machine, try_engines
 
     engines, chosen = try_engines()
-    return [*examine_machine(), *engines, *(examine_bundle(Bundle.open(bundle), chosen) if bundle and chosen else [])]
+    return [*examine_machine(), *engines, *(examine_bundle(_bundle(bundle), chosen) if bundle and chosen else [])]
 
 
+@checks_arguments
 def tune(
-    bundle: Where,
-    dataset: Where | Dataset,
+    bundle: BundleLike,
+    dataset: DatasetLike | None,
     *,
-    time_limit: str | float = "30m",
-    plans: Sequence[str | Plan] = (),
-    baseline: Where | None = None,
+    classes: Classes | None = None,
+    images: Where | None = None,
+    masks: Where | None = None,
+    split: str | None = None,
+    time_limit: Duration = "30m",
+    plans: Sequence[PlanLike] = (),
+    baseline: BundleLike | None = None,
+    seed: int = 0,
+    steps: int | None = None,
+    engine: EngineName = "auto",
+    size: SizeLike | None = None,
+    recipe: RecipeLike | None = None,
+    began: float | None = None,
     progress: Progress = silent,
-    **options: Any,
 ) -> Tuning:
     """Find the fastest plan that is no worse than `exact`, and store it as `run`'s default.
 
     `baseline` is another bundle to take `exact` from, such as this one without its few-step LoRA.
-    `options` are `engine`, `size`, `recipe`, `steps` and `seed`, as for `run`.
     """
-    settings, candidates = Settings(budget=time_limit, **options), [*map(plan_named, plans)]
-    standard = Bundle.open(baseline) if baseline else None
-    return Tuner(Bundle.open(bundle), standard, _dataset(dataset).real(), settings, progress).tune(candidates)
+    began = time.monotonic() if began is None else began
+    settings = Settings(budget=time_limit, seed=seed, steps=steps, engine=engine, size=size, recipe=recipe, began=began)
+    named = [plan_named(plan) for plan in plans]
+    opened = _dataset(dataset, classes, images, masks, split).real()
+    return Tuner(_bundle(bundle), _bundle(baseline) if baseline else None, opened, settings, progress).tune(named)
 
 
+@checks_arguments
 def check(
-    bundle: Where,
-    dataset: Where | Dataset,
-    reference: Where | Dataset,
+    bundle: BundleLike,
+    dataset: DatasetLike | None,
+    reference: DatasetLike,
     *,
-    engine: str = "auto",
+    classes: Classes | None = None,
+    images: Where | None = None,
+    masks: Where | None = None,
+    split: str | None = None,
+    engine: EngineName = "auto",
     progress: Progress = silent,
 ) -> Check:
     """A lazy iterator of each pair's score, by a head that is fitted on the real pairs of `reference`."""
-    return Check(Bundle.open(bundle), _dataset(dataset, "all"), _dataset(reference).real(), engine, progress)
+    opened = _dataset(dataset, classes, images, masks, split, default_split="all")
+    return Check(_bundle(bundle), opened, _reference(reference, classes), engine, progress)
 
 
+@checks_arguments
 def evaluate(
-    bundle: Where,
-    train: Where | Dataset,
+    bundle: BundleLike,
+    train: DatasetLike,
     generated: Sequence[Where],
-    test: Where | Dataset,
+    test: DatasetLike,
     *,
+    classes: Classes | None = None,
     pairs: int = 40,
     seeds: int = 5,
-    engine: str = "auto",
+    engine: EngineName = "auto",
     progress: Progress = silent,
 ) -> Evaluation:
     """Train a proxy segmenter with and without each of the `generated` output folders, and test it."""
     if pairs < 1 or seeds < 2:
         raise WhitecapError("An evaluation needs at least one pair, and two seeds for its intervals.")
-    opened, train, test = Bundle.open(bundle), _dataset(train).real(), _dataset(test, "all").real()
+    opened = _bundle(bundle)
     if not opened.manifest.models.checker:
-        raise WhitecapError(f"{bundle} has no checker, whose features an evaluation uses. Export it with one.")
-    refuse_leaks(train, [*map(Path, generated)], test)
-    real, held_out = Pairs.of(train, POOL * pairs, "--train"), Pairs.of(test, MOST_TEST_PAIRS, "--test")
+        raise WhitecapError(f"{opened.folder} has no checker, whose features an evaluation uses. Export it with one.")
+    train = _dataset(train, classes).real()
+    test = _dataset(test, classes, default_split="all").real()
+    refuse_leaks(train, [Path(folder) for folder in generated], test)
+    real = Pairs.of(train, POOL * pairs, "--train")
+    held_out = Pairs.of(test, MOST_TEST_PAIRS, "--test")
     added = {str(folder): Pairs.of(Dataset.open(folder), POOL * pairs, str(folder)) for folder in generated}
     networks = open_networks(opened, engine)
     build_missing(opened, networks, opened.default_sizes, 1, progress)
-    return run_experiment(networks, real, added, held_out, pairs, seeds, progress)
+    return run_experiment(networks, real, added, held_out, opened.manifest.recipe.waters, pairs, seeds, progress)
 
 
-def _dataset(dataset: Where | Dataset, split: str | None = None) -> Dataset:
-    return dataset if isinstance(dataset, Dataset) else Dataset.open(dataset, split=split)
+def _bundle(bundle: Where | Bundle) -> Bundle:
+    return bundle if isinstance(bundle, Bundle) else Bundle.open(bundle)
 
 
-def _recipe(name: Where, starter: bool, sizes: Sequence[str], **given: Where | bool | None) -> tuple[Recipe, Models]:
-    """The recipe, and the models to use for it. In `given`, None and True keep the recipe's."""
+def _dataset(
+    dataset: Where | Dataset | None,
+    classes: Where | ClassTable | None,
+    images: Where | None = None,
+    masks: Where | None = None,
+    split: str | None = None,
+    default_split: str | None = None,
+) -> Dataset:
+    if not isinstance(dataset, Dataset):
+        return Dataset.open(dataset, classes, images, masks, split or default_split)
+    if images or masks or split:
+        raise WhitecapError("`images`, `masks` and `split` are for opening a folder, and this dataset is open.")
+    return dataset.with_classes(classes) if classes else dataset
+
+
+def _reference(reference: Where | Dataset, classes: Where | ClassTable | None) -> Dataset:
+    """It takes the other dataset's classes only if it has none of its own."""
+    opened = _dataset(reference, None)
+    return (opened if opened.classes.classes else _dataset(opened, classes)).real()
+
+
+def _recipe(name: RecipeLike, starter: bool, sizes: Sequence[SizeLike]) -> Recipe:
     recipe = for_starter(load_recipe(name)) if starter else load_recipe(name)
-    if sizes:
-        recipe = revise(recipe, {"sizes": list(dict.fromkeys(sizes))}, "--size")
+    if not sizes:
+        return recipe
+    return revise(recipe, {"sizes": list(dict.fromkeys(str(Size.parse(size)) for size in sizes))}, "--size")
+
+
+def _models(recipe: Recipe, **given: Where | bool | None) -> Models:
+    """None and True keep the recipe's model."""
     changes = {key: str(model) if model else None for key, model in given.items() if model not in (None, True)}
-    return recipe, recipe.models.model_copy(update=changes)
+    return recipe.models.model_copy(update=changes)
 
 
 def _require_torch(command: str) -> None:

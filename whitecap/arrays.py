@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
 
 from whitecap.errors import WhitecapError
 
@@ -31,8 +30,9 @@ class Size(NamedTuple):
         return cls(image.shape[1], image.shape[0])
 
     @classmethod
-    def parse(cls, text: str) -> "Size":
+    def parse(cls, given: str | tuple[int, int]) -> "Size":
         """A size that the networks can work at."""
+        text = given if isinstance(given, str) else "{}x{}".format(*given)
         match = re.fullmatch(r"\s*(\d{1,9})\s*[xX\u00d7]\s*(\d{1,9})\s*", text)
         if not match:
             raise WhitecapError(f"'{text}' is not a size. Write width x height, such as 512x384.")
@@ -44,22 +44,3 @@ class Size(NamedTuple):
                 f"up to {LARGEST_SIDE}. The nearest is {nearest}."
             )
         return size
-
-
-def resize_photo(photo: Photo, size: Size) -> Photo:
-    return np.asarray(Image.fromarray(photo).resize(size, Image.Resampling.LANCZOS))
-
-
-def enlarged(maps: Floats, size: Size) -> Floats:
-    """(maps, h, w), bilinearly."""
-    return np.array([Image.fromarray(one).resize(size, Image.Resampling.BILINEAR) for one in maps.astype(np.float32)])
-
-
-def nearest_indices(source: int, target: int) -> NDArray[np.intp]:
-    """Along one axis, the source pixel under the centre of each target pixel."""
-    return (2 * np.arange(target) + 1) * source // (2 * target)
-
-
-def resize_mask(mask: Mask, size: Size) -> Mask:
-    rows = mask.take(nearest_indices(mask.shape[0], size.height), axis=0)
-    return rows if size.width == mask.shape[1] else rows.take(nearest_indices(mask.shape[1], size.width), axis=1)

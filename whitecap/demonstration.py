@@ -22,7 +22,7 @@ def demo(out: str | Path = "whitecap-demo", *, progress: Progress = silent) -> d
         if not (bundle / MANIFEST).exists():
             api.export(recipe, bundle, starter=True, checker=False, decoder=False, progress=show)
         # The marine scenes are masks alone, so there are no photos to fit a check on.
-        options = {"count": count, "filter": recipe == "snow", "engine": "cpu"}
-        for _ in api.run(bundle, STARTERS / "scenes" / recipe, folders[recipe], progress=show, **options):
+        scenes, is_checked = STARTERS / "scenes" / recipe, recipe == "snow"
+        for _ in api.run(bundle, scenes, folders[recipe], count=count, filter=is_checked, engine="cpu", progress=show):
             pass
     return folders

@@ -5,7 +5,11 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path, PurePath
-from typing import BinaryIO
+from typing import Any, BinaryIO
+from zipfile import BadZipFile
+
+import numpy as np
+from numpy.typing import NDArray
 
 
 def sha256_of(path: Path) -> str:
@@ -14,6 +18,15 @@ def sha256_of(path: Path) -> str:
         while block := file.read(1 << 20):
             digest.update(block)
     return digest.hexdigest()
+
+
+def read_arrays(path: Path) -> dict[str, NDArray[Any]] | None:
+    """An .npz file's. None if it is missing or damaged."""
+    try:
+        with np.load(path) as stored:
+            return dict(stored)
+    except (OSError, EOFError, ValueError, BadZipFile):
+        return None
 
 
 def partial_path(path: Path) -> Path:

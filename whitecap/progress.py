@@ -1,6 +1,7 @@
 """How long work tells its caller where it is. Only the command line draws it."""
 
 import logging
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
@@ -14,6 +15,17 @@ log.addHandler(logging.NullHandler())
 
 def silent(stage: str, done: float, total: float) -> None:
     """The default for Python callers."""
+
+
+def when_slow(progress: Progress) -> Progress:
+    """For work that is mostly over at once. It is reported only after a second."""
+    start = time.monotonic()
+
+    def report(stage: str, done: float, total: float) -> None:
+        if time.monotonic() - start > 1:
+            progress(stage, done, total)
+
+    return report
 
 
 def track(items: Sequence[Item], stage: str, progress: Progress) -> Iterator[Item]:

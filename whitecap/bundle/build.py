@@ -8,7 +8,6 @@ from whitecap.bundle.manifest import Bundle
 from whitecap.engines.graph import Graph
 from whitecap.engines.selection import cache_for_target
 from whitecap.engines.tensorrt_cache import BuildCost, EngineCache
-from whitecap.engines.tensorrt_engine import TensorRTEngine
 from whitecap.errors import WhitecapError
 from whitecap.progress import Progress
 
@@ -39,7 +38,7 @@ class Builder:
         engine = networks.engine
         if self.int8 and not engine.has_int8:
             raise WhitecapError(f"The {engine.name} engine has no INT8. Drop --int8, or use tensorrt.")
-        costs = self._build(engine.cache, progress) if isinstance(engine, TensorRTEngine) else ({}, 0)
+        costs = self._build(engine.cache, progress) if engine.cache else ({}, 0)
         networks.verify(list(networks.graphs), progress)
         if self.int8:
             networks.use_int8_for(denoiser)

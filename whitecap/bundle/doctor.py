@@ -1,22 +1,21 @@
 """`doctor`'s look at a bundle: what is still to build, and whether it fits in memory."""
 
+import json
 from pathlib import Path
 
 from whitecap.bundle.engines import RELEASED_EARLY, open_networks, peak_bytes, pending_builds
-from whitecap.bundle.manifest import ADDED_SIZES, Bundle
+from whitecap.bundle.manifest import ADDED_SIZES, HEADS_FOLDER, TUNING_FOLDER, Bundle
 from whitecap.engines.diagnosis import free_bytes_for
 from whitecap.engines.tensorrt_cache import is_damaged
-from whitecap.engines.tensorrt_engine import TensorRTEngine
 from whitecap.errors import Finding
-from whitecap.runtime.checks.calibration import HEADS_FOLDER, read_head
-from whitecap.runtime.job.tuning import Tuning
+from whitecap.files import read_arrays
 
 WORKING_BYTES = {"tensorrt": 1400, "cuda": 8000, "cpu": 12000}  # for each pixel, roughly
 
 
 def damaged_caches(bundle: Bundle) -> list[Path]:
-    damaged = [path for path in bundle.folder.glob(f"{HEADS_FOLDER}/*.npz") if read_head(path) is None]
-    damaged += [path for path in bundle.folder.glob("tuning/*.json") if Tuning.read(path) is None]
+    damaged = [path for path in bundle.folder.glob(f"{HEADS_FOLDER}/*.npz") if not read_arrays(path)]
+    damaged += [path for path in bundle.folder.glob(f"{TUNING_FOLDER}/*.json") if not _is_json(path)]
     damaged += [path for path in bundle.folder.glob("engines/*/*.engine") if is_damaged(path)]
     if bundle.added_sizes() is None:
         damaged.append(bundle.folder / ADDED_SIZES)
@@ -26,8 +25,8 @@ def damaged_caches(bundle: Bundle) -> list[Path]:
 def examine_bundle(bundle: Bundle, engine: str) -> list[Finding]:
     networks, sizes = open_networks(bundle, engine), bundle.default_sizes
     pending, graphs = pending_builds(bundle, networks, sizes, 1), bundle.manifest.graphs
-    if isinstance(networks.engine, TensorRTEngine) and not pending:
-        needed = peak_bytes(bundle, {graph.name: networks.engine.cache.provenance(graph).cost for graph in graphs})
+    if (cache := networks.engine.cache) and not pending:
+        needed = peak_bytes(bundle, {graph.name: cache.provenance(graph).cost for graph in graphs})
     else:
         released = RELEASED_EARLY[bundle.manifest.recipe.method]
         widened = {graph.name: 2 if engine == "cpu" and graph.precision == "fp16" else 1 for graph in graphs}
@@ -48,3 +47,10 @@ def examine_bundle(bundle: Bundle, engine: str) -> list[Finding]:
             "Fit", f"{'fits' if fits else 'does not fit'}: it needs about {needed / 1e9:.1f} GB{room}", fix, not fits
         ),
     ]
+
+
+def _is_json(path: Path) -> bool:
+    try:
+        return bool(json.loads(path.read_bytes()))
+    except ValueError:
+        return False

@@ -3,16 +3,13 @@
 from collections.abc import Mapping, Sequence
 
 from whitecap.arrays import Size
+from whitecap.bundle.graphs import CLOSE, PHRASES_AT_ONCE, POOLING, TOKENS, WHOLE
 from whitecap.bundle.manifest import Bundle
 from whitecap.engines.graph import Graph, Profile
 from whitecap.engines.networks import Networks
 from whitecap.engines.selection import open_engine
 from whitecap.engines.tensorrt_cache import BuildCost
-from whitecap.engines.tensorrt_engine import TensorRTEngine
 from whitecap.progress import Progress
-from whitecap.runtime.checks.features import CLOSE, TOKENS, WHOLE
-from whitecap.runtime.checks.segmenters import PHRASES_AT_ONCE
-from whitecap.runtime.diffusion.denoiser import POOLING
 
 BRANCHES = {"generate": 4, "repaint": 2}  # the most for one sample: guidance has two, and so has AAS's probe
 # Freed before the UNet is loaded, as their work is done once for a whole run.
@@ -50,7 +47,7 @@ def open_networks(bundle: Bundle, engine: str) -> Networks:
 def pending_builds(
     bundle: Bundle, networks: Networks, sizes: Sequence[Size], batch_size: int, int8: bool = False
 ) -> list[str]:
-    if not isinstance(networks.engine, TensorRTEngine):
+    if networks.engine.cache is None:
         return []
     return list(networks.engine.cache.pending(graphs_of(bundle, int8), profiles(bundle, sizes, batch_size)))
 
@@ -58,7 +55,7 @@ def pending_builds(
 def int8_build_seconds(bundle: Bundle, networks: Networks, sizes: Sequence[Size]) -> float:
     """A guess at what is still to build. INT8 takes about three times as long as the same graphs took."""
     pending, engine = pending_builds(bundle, networks, sizes, 1, int8=True), networks.engine
-    if not isinstance(engine, TensorRTEngine):
+    if engine.cache is None:
         return 0
     graphs = [graph for graph in bundle.manifest.graphs if graph.in_int8().label in pending]
     return 3 * sum(engine.cache.provenance(graph).cost.seconds for graph in graphs)
@@ -67,6 +64,6 @@ def int8_build_seconds(bundle: Bundle, networks: Networks, sizes: Sequence[Size]
 def build_missing(
     bundle: Bundle, networks: Networks, sizes: Sequence[Size], batch_size: int, progress: Progress, int8: bool = False
 ) -> None:
-    if isinstance(networks.engine, TensorRTEngine):  # ONNX Runtime reads the graphs as they are
+    if networks.engine.cache:
         wanted = profiles(bundle, sizes, batch_size)
         networks.engine.cache.build_missing(graphs_of(bundle, int8), wanted, None, progress)

@@ -6,27 +6,36 @@ from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError, model_validator
 
 from whitecap.arrays import Size
+from whitecap.bundle.noise_schedule import NoiseSchedule
 from whitecap.bundle.palette import Palette
 from whitecap.engines.graph import Graph
 from whitecap.errors import WhitecapError
 from whitecap.files import sha256_of, write_whole
 from whitecap.progress import log
 from whitecap.recipes.schema import Models, Recipe, SizeText
-from whitecap.runtime.diffusion.schedulers import NoiseSchedule
 
 FORMAT = 3
 MANIFEST = "manifest.json"
+HEADS_FOLDER = "heads"
+TUNING_FOLDER = "tuning"
 ADDED_SIZES = "engines/sizes.json"
 
 
 class FilterSpec(BaseModel):
     tile: Size
     classes: tuple[str, ...] | None  # a user's segmenter has its own; CLIPSeg takes any
+    kind: Literal["clipseg", "own"]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_kind(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        """Formats 1 and 2 do not name it."""
+        return {"kind": "clipseg" if fields.get("classes") is None else "own"} | fields
 
 
 class Manifest(BaseModel):

@@ -12,11 +12,11 @@ from pydantic import ValidationError
 from transformers import CLIPTextModel, CLIPTokenizer
 
 from whitecap.arrays import CELL
+from whitecap.bundle.noise_schedule import NoiseSchedule
 from whitecap.bundle.palette import PALETTE_FILE, Palette
 from whitecap.checkpoints.hub import Checkpoint
 from whitecap.errors import WhitecapError
 from whitecap.recipes.schema import Models
-from whitecap.runtime.diffusion.schedulers import NoiseSchedule
 
 INPUT_CHANNELS = {"generate": 4, "repaint": 9}  # an inpainter also takes the mask and the masked photo
 MUST_MATCH = ("in_channels", "block_out_channels", "layers_per_block", "cross_attention_dim")

@@ -3,7 +3,6 @@
 import dataclasses
 import json
 from collections.abc import Callable
-from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -27,11 +26,6 @@ def dataset_options(command: Command) -> Command:
     command = click.option("--images", metavar="FOLDER", help="The photos, where they lie apart.")(command)
     command = click.option("--classes", metavar="FILE|NAME", help="A class table, or a known dataset.")(command)
     return click.argument("dataset", required=False)(command)
-
-
-def take_dataset(options: dict[str, Any], default_split: str | None = None) -> "whitecap.Dataset":
-    parts = {name: options.pop(name) for name in ("classes", "images", "masks")}
-    return whitecap.Dataset.open(options.pop("dataset"), **parts, split=options.pop("split") or default_split)
 
 
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
@@ -72,7 +66,7 @@ def inspect(out: str | None, **options: Any) -> None:
     named = [options["dataset"], *named] if options["dataset"] else named
     classes = out or options["classes"]
     with progress_display() as progress:
-        inspection = whitecap.inspect(take_dataset(options, "all"), out, progress=progress)
+        inspection = whitecap.inspect(out=out, **options, progress=progress)
     results.show_inspection(inspection, out)
     if out or not inspection.lacking_a_role:
         following = ["run", "BUNDLE", *named, "-o", "out", *(["--classes", classes] if classes else [])]
@@ -103,6 +97,7 @@ def build(**options: Any) -> None:
 @click.argument("bundle")
 @dataset_options
 @click.option("-o", "--out", required=True, metavar="FOLDER", help="New, empty, or a run to resume.")
+@click.option("--reference", metavar="REAL", help="Real pairs to fit the check on. Default: the dataset.")
 @click.option("--count", default=1, help="Variants of each source.")
 @click.option("--limit", type=int, help="Use only this many sources.")
 @click.option("--seed", default=0, help="The same seed makes the same samples.")
@@ -122,20 +117,23 @@ def build(**options: Any) -> None:
 def run(bundle: str, out: str, no_filter: bool, dry_run: bool, **options: Any) -> None:
     """Make labelled samples from a dataset."""
     named = options["dataset"] or "DATASET"
-    dataset = take_dataset(options)
-    with progress_display() as progress:
-        samples = whitecap.run(bundle, dataset, out, filter=not no_filter, began=began(), progress=progress, **options)
+    with (
+        progress_display() as progress,
+        whitecap.run(bundle, out=out, filter=not no_filter, began=began(), progress=progress, **options) as samples,
+    ):
         forecast = samples.forecast() if dry_run else None
-        with closing(samples):
-            for _ in () if dry_run else samples:
-                pass
+        for _ in () if dry_run else samples:
+            pass
     if forecast:
         results.show_forecast(forecast, samples)
         return
     results.show_run(samples)
     statuses = samples.summary.statuses
-    following = ["evaluate", bundle, "--train", named, "--generated", out, "--test", "REAL"]
-    finish(f"Made {statuses['kept']} samples in {out}, shown in {Path(out, 'report.html')},", *following)
+    made = f"Made {statuses['kept']} samples in {out}, shown in {Path(out, 'report.html')},"
+    if statuses["kept"]:
+        finish(made, "evaluate", bundle, "--train", named, "--generated", out, "--test", "REAL")
+    else:
+        finish(made)
     if statuses["failed"]:
         raise whitecap.WhitecapError(f"{statuses['failed']} samples failed. The first: {samples.summary.first_failure}")
 
@@ -153,9 +151,9 @@ def run(bundle: str, out: str, no_filter: bool, dry_run: bool, **options: Any) -
 @click.option("--recipe", metavar="FILE|NAME", help="As for `run`.")
 def tune(**options: Any) -> None:
     """Find the fastest plan that is as good as `exact` on your device, weights and masks."""
-    named, dataset = options["dataset"] or "DATASET", take_dataset(options)
+    named = options["dataset"] or "DATASET"
     with progress_display() as progress:
-        tuning = whitecap.tune(dataset=dataset, began=began(), progress=progress, **options)
+        tuning = whitecap.tune(began=began(), progress=progress, **options)
     results.show_tuning(tuning)
     same = [word for key in ("steps", "size", "recipe") if options[key] for word in (f"--{key}", options[key])]
     finish("Tuned", "run", options["bundle"], named, "-o", "out", *same)
@@ -177,11 +175,11 @@ def tune(**options: Any) -> None:
 @click.option("--seed", default=0)
 def finetune(**options: Any) -> None:
     """Train the recipe's ControlNet on your own photos and masks."""
-    dataset = take_dataset(options)
     with progress_display() as progress:
-        losses = whitecap.finetune(dataset=dataset, progress=progress, **options)
+        losses = whitecap.finetune(progress=progress, **options)
     table(["step", "held-out loss"], [(step, f"{loss:.5f}") for step, loss in losses.items()])
-    models = ["--starter"] * options["starter"] + (["--base", options["base"]] if options["base"] else [])
+    models = ["--starter"] if options["starter"] else []
+    models += ["--base", options["base"]] if options["base"] else []
     following = ["export", options["recipe"], *models, "--controlnet", options["out"], "-o", "bundle"]
     finish(f"Trained {options['out']}, with pictures in its samples folder,", *following)
 
@@ -192,19 +190,17 @@ def finetune(**options: Any) -> None:
 @click.option("--reference", required=True, metavar="REAL", help="Real pairs with right labels, to fit the check on.")
 @engine_option
 @click.option("--json", "as_json", is_flag=True, help="Print a line of JSON for each pair.")
-def check(bundle: str, reference: str, engine: str, as_json: bool, **options: Any) -> None:
+def check(as_json: bool, **options: Any) -> None:
     """Score a labelled dataset as `run` scores its samples."""
-    classes, real = options["classes"], whitecap.Dataset.open(reference)
-    real = real if real.classes_from else whitecap.Dataset.open(reference, classes)
-    dataset, scores = take_dataset(options, "all"), []
+    scores = []
     with progress_display() as progress:
-        audit = whitecap.check(bundle, dataset, real, engine=engine, progress=progress)
-        for score in audit:
+        checked = whitecap.check(**options, progress=progress)
+        for score in checked:
             scores.append(score)
             if as_json:
                 click.echo(json.dumps(dataclasses.asdict(score)))
     if not as_json:
-        results.show_check(audit, scores)
+        results.show_check(checked, scores)
         finish(f"Checked {len(scores)} pairs")
     if failed := [score.reason for score in scores if score.status == "failed"]:
         raise whitecap.WhitecapError(f"{len(failed)} pairs could not be checked. The first: {failed[0]}")
@@ -219,10 +215,8 @@ def check(bundle: str, reference: str, engine: str, as_json: bool, **options: An
 @click.option("--pairs", default=40, help="Real pairs in each training, and as many added ones.")
 @click.option("--seeds", default=5, help="Trainings of each kind.")
 @engine_option
-def evaluate(classes: str | None, **options: Any) -> None:
+def evaluate(**options: Any) -> None:
     """Measure, with a proxy segmenter, whether generated data helps."""
-    for name in ("train", "test") if classes else ():
-        options[name] = whitecap.Dataset.open(options[name], classes, split="all" if name == "test" else None)
     with progress_display() as progress:
         evaluation = whitecap.evaluate(**options, progress=progress)
     results.show_evaluation(evaluation)

@@ -1,12 +1,14 @@
 """Progress on stderr, tables on stdout, and how a command ends."""
 
+import io
 import logging
+import os
 import shlex
 import signal
 import sys
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +17,14 @@ import click
 from whitecap.errors import WhitecapError
 from whitecap.progress import Progress, duration, log
 
-LOG_EVERY = 30  # seconds between lines, where stderr is no terminal
+LOG_EVERY = 5  # seconds between lines, where stderr is no terminal
+WIDEST_TABLE = 10_000  # columns, so that no row is wrapped
 STARTED = "whitecap.started"
 
 
 class Warnings(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        click.echo(printable(record.getMessage()), err=True)
+        note(record.getMessage())
 
 
 class Commands(click.Group):
@@ -29,38 +32,62 @@ class Commands(click.Group):
 
     def invoke(self, ctx: click.Context) -> Any:
         ctx.meta[STARTED] = time.monotonic()
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
-        log.addHandler(warnings := Warnings())
+        for name in ("SIGTERM", "SIGHUP"):
+            if hasattr(signal, name) and signal.getsignal(getattr(signal, name)) != signal.SIG_IGN:  # as under nohup
+                signal.signal(getattr(signal, name), signal.default_int_handler)
+        warnings = Warnings()
+        log.addHandler(warnings)
         try:
             return super().invoke(ctx)
         except (WhitecapError, OSError) as error:
             raise click.ClickException(printable(str(error))) from None
         except KeyboardInterrupt:
-            click.echo("\nStopped. Everything recorded is whole, and the same command carries on.", err=True)
+            with suppress(KeyboardInterrupt):
+                note("\nStopped. Everything recorded is whole, and the same command carries on.")
             sys.exit(130)
         finally:
             log.removeHandler(warnings)
 
 
+def note(text: str) -> None:
+    """A line on stderr. If its reader has gone, the command stops as it does on a hang-up."""
+    with _stopping_if_closed():
+        click.echo(printable(text), err=True)
+
+
+@contextmanager
+def _stopping_if_closed() -> Iterator[None]:
+    try:
+        yield
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # or Python would fail to flush it at exit
+        raise KeyboardInterrupt from None
+
+
 @contextmanager
 def progress_display() -> Iterator[Progress]:
-    if not sys.stderr.isatty():
+    if sys.stderr is None or not sys.stderr.isatty():
         yield _log_lines()
         return
     from rich import console, progress
 
     columns = (*progress.Progress.get_default_columns()[:3], progress.TimeRemainingColumn(elapsed_when_finished=True))
-    with progress.Progress(
-        *columns, console=console.Console(stderr=True), speed_estimate_period=600, redirect_stdout=sys.stdout.isatty()
-    ) as bars:
-        tasks: dict[str, progress.TaskID] = {}
+    terminal = console.Console(stderr=True)
+    bars = progress.Progress(*columns, console=terminal, speed_estimate_period=600, redirect_stdout=sys.stdout.isatty())
+    tasks: dict[str, progress.TaskID] = {}
 
-        def show(stage: str, done: float, total: float) -> None:
-            if stage not in tasks:
+    def show(stage: str, done: float, total: float) -> None:
+        if stage not in tasks:
+            with _stopping_if_closed():
                 tasks[stage] = bars.add_task(stage)
-            bars.update(tasks[stage], completed=done, total=total)
+        bars.update(tasks[stage], completed=done, total=total)
 
+    bars.start()
+    try:
         yield show
+    finally:
+        with _stopping_if_closed():  # after a hang-up there is no terminal
+            bars.stop()
 
 
 def _log_lines() -> Progress:
@@ -73,7 +100,7 @@ def _log_lines() -> Progress:
         if stage not in began or now - last > LOG_EVERY:
             start, first = began.setdefault(stage, (now, done))
             left = f", {duration((now - start) * (total - done) / (done - first))} left" if done > first else ""
-            click.echo(f"{stage}: {int(done)} of {int(total)}{left}", err=True)
+            note(f"{stage}: {int(done)} of {int(total)}{left}")
             last = now
 
     return show
@@ -84,10 +111,18 @@ def say(text: str) -> None:
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    lines = [list(headings), *([str(cell) for cell in row] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    for line in lines:
-        say("  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip())
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    grid = Table(box=None, pad_edge=False)
+    for heading in headings:
+        grid.add_column(Text(printable(heading)))
+    for row in rows:
+        grid.add_row(*(Text(printable(str(cell))) for cell in row))  # as Text, so that no name is read as markup
+    Console(file=(text := io.StringIO()), width=WIDEST_TABLE, color_system=None).print(grid)
+    for line in text.getvalue().splitlines():
+        click.echo(line.rstrip())
 
 
 def began() -> float:

@@ -106,7 +106,7 @@ def show_run(run: Run) -> None:
     counts = [f"{summary.statuses[status]} {status}" for status in ("kept", "rejected", "skipped", "failed")]
     if earlier := run.queue.total - run.queue.left:
         counts.append(f"{earlier} from before")
-    if unmade := run.queue.left - summary.statuses.total():
+    if unmade := run.queue.left - summary.statuses.total() + summary.cut_short:
         counts.append(f"{unmade} left for another run")
     say(f"Samples: {', '.join(counts)}.{'' if run.settings.filter else ' Their labels are unchecked.'}")
     if run.starter:
@@ -124,14 +124,14 @@ def _show_judges(judges: dict[str, str]) -> None:
             say(f"{wording}: {', '.join(names)}.")
 
 
-def show_check(audit: Check, scores: list[Score]) -> None:
+def show_check(check: Check, scores: list[Score]) -> None:
     if rejected := [(score.source, score.reason) for score in scores if score.status == "rejected"]:
         table(["rejected", "reason"], rejected)
-    _show_judges(audit.judges)
+    _show_judges(check.judges)
     for name in ("agreement", "ignored"):
         if values := [getattr(score, name) for score in scores if getattr(score, name) is not None]:
             say(f"Mean {name}: {sum(values) / len(values):.2%}")
-    engine = audit.networks.engine
+    engine = check.networks.engine
     say(f"Rejected: {len(rejected)} of {len(scores)}. Engine: {engine.name} on {engine.device}.")
 
 

@@ -3,20 +3,23 @@
 import csv
 import hashlib
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, lru_cache
 from itertools import chain, count
 from pathlib import Path
 
 import numpy as np
+from PIL import Image
 
 from whitecap.arrays import Mask, Region
 from whitecap.errors import WhitecapError, did_you_mean
 
 KNOWN = Path(__file__).with_name("known")
 ROLES = ("scene", "object", "ground", "vegetation", "keep", "ignore")
+DRAWN_ROLES = ("scene", "object", "ground", "vegetation")
 USUAL_IGNORE_ID = 255
+NO_INDEX = 255  # in a map of indices into some names, where a pixel has none of them
 Colour = tuple[int, int, int]
 IGNORE_COLOURS = ((0, 0, 0), (224, 224, 192))  # the second is VOC's
 # Each surface has its own id, so that the outputs of several recipes can be trained on together.
@@ -87,18 +90,32 @@ class ClassTable:
     def with_role(self, *roles: str) -> list[LabelClass]:
         return [one for one in self if one.role in roles]
 
+    def waters(self, ade20k_waters: Collection[str]) -> list[LabelClass]:
+        return [one for one in self if not set(one.ade20k).isdisjoint(ade20k_waters)]
+
     def where(self, mask: Mask, *roles: str) -> Region:
-        has_role = np.zeros(256, bool)
-        has_role[[one.id for one in self.with_role(*roles)]] = True
-        return has_role[mask]
+        return self.where_any(mask, self.with_role(*roles))
+
+    @staticmethod
+    def where_any(mask: Mask, classes: Sequence[LabelClass]) -> Region:
+        region = np.zeros(mask.shape, bool)
+        for one in classes:  # comparing bytes is so much faster than a look-up that it wins for dozens of classes
+            region |= mask == one.id
+        return region
 
     def shares(self, mask: Mask) -> dict[int, float]:
         """The share of pixels of each class that is present."""
-        counts = np.bincount(mask.ravel(), minlength=256)
-        return {one.id: float(counts[one.id] / mask.size) for one in self if counts[one.id]}
+        counts = Image.fromarray(mask).histogram()
+        return {one.id: counts[one.id] / mask.size for one in self if counts[one.id]}
 
     def named(self, name: str) -> LabelClass | None:
         return next((one for one in self if one.phrase == readable(name)), None)
+
+    def require(self, name: str) -> LabelClass:
+        one = self.named(name)
+        if one is None:
+            raise WhitecapError(f"There is no class '{name}'." + did_you_mean(name, [other.name for other in self]))
+        return one
 
     @property
     def ignore_id(self) -> int:
@@ -147,6 +164,15 @@ class ClassTable:
         return free
 
 
+def indexed(mask: Mask, name_of_id: Mapping[int, str], names: Sequence[str]) -> Mask:
+    """Class ids as positions in `names`."""
+    index_of = [NO_INDEX] * 256
+    for class_id, name in name_of_id.items():
+        if name in names:
+            index_of[class_id] = names.index(name)
+    return np.array(Image.fromarray(mask).point(index_of))
+
+
 def free_colour(one: LabelClass, taken: Collection[Colour | None]) -> Colour:
     """It follows from the class's name, so that different surfaces get different colours."""
     usual: tuple[Colour, ...] = IGNORE_COLOURS if one.role == "ignore" else ()
@@ -160,6 +186,7 @@ def _digest(text: str) -> bytes:
     return hashlib.sha256(text.encode()).digest()[:3]
 
 
+@lru_cache(maxsize=4096)
 def readable(name: str) -> str:
     """`Low_Grass` as `low grass`."""
     return " ".join(re.split(r"[\s_/-]+", name.casefold())).strip()

@@ -10,7 +10,7 @@ import numpy as np
 
 from whitecap.arrays import Mask, Photo
 from whitecap.datasets.classes import ROLES, ClassTable
-from whitecap.datasets.discovery import discover
+from whitecap.datasets.discovery import discover, table_and_origin
 from whitecap.datasets.encodings import decide_encoding
 from whitecap.datasets.images import deep_pixels, in_8_bits, opened, sensor_bits, upright
 from whitecap.datasets.mask_files import MaskFile, distinct, read_mask_file
@@ -31,11 +31,17 @@ class Dataset:
     classes_from: str = ""  # a file, or a known dataset's name; empty where none was found
     notes: tuple[str, ...] = ()  # sentences on which split was used, and what was left out
 
+    def __post_init__(self) -> None:
+        if not isinstance(self.classes, ClassTable):
+            raise WhitecapError("A dataset's classes are a table. `whitecap.read_classes` gives one.")
+        if not (isinstance(self.sources, Sequence) and all(isinstance(one, Source) for one in self.sources)):
+            raise WhitecapError("A dataset's sources are a list of `whitecap.Source`.")
+
     @classmethod
     def open(
         cls,
         folder: str | Path | None,
-        classes: str | Path | None = None,
+        classes: str | Path | ClassTable | None = None,
         images: str | Path | None = None,
         masks: str | Path | None = None,
         split: str | None = None,
@@ -43,6 +49,10 @@ class Dataset:
         """`split` is train, val, test or all. The default is train, or everything where there are no splits."""
         found = discover(_path(folder), classes, _path(images), _path(masks), split)
         return cls(found.sources, found.classes, found.classes_from, found.notes)
+
+    def with_classes(self, classes: str | Path | ClassTable) -> "Dataset":
+        table, origin = table_and_origin(classes)
+        return replace(self, classes=table, classes_from=origin)
 
     @cached_property
     def generated(self) -> frozenset[str]:

@@ -48,6 +48,7 @@ SIGNATURES = {
 }
 LABEL_STUDIO_LAYER = re.compile(r"task-\d+-annotation-\d+-by-.+-\d+\.png")
 MOST_FOLDERS_NAMED = 3
+Classes = str | Path | ClassTable
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,7 @@ class Discovery:
 
 
 def discover(
-    folder: Path | None, classes: str | Path | None, images: Path | None, masks: Path | None, split: str | None
+    folder: Path | None, classes: Classes | None, images: Path | None, masks: Path | None, split: str | None
 ) -> Discovery:
     label_file = masks if masks and masks.is_file() else None
     mask_folder = None if label_file else masks
@@ -92,7 +93,11 @@ def discover(
     if outlines:
         return Discovery(sources, *_outline_classes(outlines, classes, root), tuple(notes))
     origin = classes or _find_table(root, sources)
-    return Discovery(sources, read_classes(origin) if origin else ClassTable(()), str(origin or ""), tuple(notes))
+    return Discovery(sources, *table_and_origin(origin or ClassTable(())), tuple(notes))
+
+
+def table_and_origin(classes: Classes) -> tuple[ClassTable, str]:
+    return (classes, "") if isinstance(classes, ClassTable) else (read_classes(classes), str(classes))
 
 
 def _pictures(
@@ -129,13 +134,13 @@ def _paired(mask_files: list[File], photos: list[File], root: Path, mask_folder:
     ]
 
 
-def _outline_classes(outlines: "Outlines", given: str | Path | None, root: Path) -> tuple[ClassTable, str]:
+def _outline_classes(outlines: "Outlines", given: Classes | None, root: Path) -> tuple[ClassTable, str]:
     """The user's table gives roles to the file's classes. It must not number them differently."""
     names = (OWN_TABLE, "class_names.txt", "labels.txt") if outlines.by_name else (OWN_TABLE,)
     origin = given or next((root / name for name in names if (root / name).is_file()), None)
     if origin is None:
         return outlines.classes, str(outlines.classes_from)
-    table = read_classes(origin)
+    table, origin = table_and_origin(origin)
     for one in () if outlines.by_name else outlines.classes:
         ids = [other.id for other in table if other.key == one.key]
         if ids and one.id not in ids and one.role != "ignore":
@@ -143,7 +148,7 @@ def _outline_classes(outlines: "Outlines", given: str | Path | None, root: Path)
                 f"The class '{one.name}' has the id {one.id} in {outlines.classes_from}, and {ids[0]} in {origin}. "
                 "Give it the same id in the class table."
             )
-    return table, str(origin)
+    return table, origin
 
 
 def _find_table(root: Path, sources: Sequence[Source]) -> Path | str | None:

@@ -105,8 +105,8 @@ def _in_other_byte_order(tile: Any) -> Any:
 
 
 def _from_array(array: NDArray[Any]) -> Image.Image:
-    if array.ndim == 2 and array.dtype.kind in "biu":
+    if array.size and array.ndim == 2 and array.dtype.kind in "biu":
         return Image.fromarray(array if array.dtype == np.uint8 else array.astype(np.int32))
-    if array.ndim == 3 and array.shape[2] in (3, 4) and array.dtype == np.uint8:
+    if array.size and array.ndim == 3 and array.shape[2] in (3, 4) and array.dtype == np.uint8:
         return Image.fromarray(array)
     raise WhitecapError(f"An array of {array.dtype} {array.shape} is neither (H, W) ids nor (H, W, 3) bytes.")

@@ -1,7 +1,6 @@
 """`inspect`: what a dataset holds, and a class table that lists every value in its masks."""
 
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from itertools import count
 
@@ -11,8 +10,7 @@ from whitecap.datasets.masks import Encoding, UnknownLabelError
 from whitecap.datasets.sources import Source
 from whitecap.errors import WhitecapError
 from whitecap.progress import Progress, track
-
-THREADS = 4
+from whitecap.threads import in_parallel
 
 
 @dataclass(frozen=True)
@@ -49,22 +47,18 @@ def inspect_dataset(dataset: Dataset, progress: Progress) -> Inspection:
         fault = dataset.photo_fault(source)
         return WhitecapError(fault) if fault else shares
 
-    pool = ThreadPoolExecutor(THREADS)
-    try:
-        results = pool.map(shares_in, dataset.sources)
-        for source, result in zip(track(dataset.sources, "Reading masks and photos", progress), results, strict=True):
-            if isinstance(result, UnknownLabelError):  # a thread may have read it before the table last grew
-                result = shares_in(source)
-            if isinstance(result, UnknownLabelError) and result.unlisted:
-                table = _widened(table, result.unlisted)
-                result = shares_in(source)
-            if isinstance(result, WhitecapError):
-                faults.append(str(result))
-            else:
-                totals.update(result)
-                masks_with.update(result.keys())
-    finally:
-        pool.shutdown(cancel_futures=True)
+    results = in_parallel(shares_in, dataset.sources)
+    for source, result in zip(track(dataset.sources, "Reading masks and photos", progress), results, strict=True):
+        if isinstance(result, UnknownLabelError):  # a thread may have read it before the table last grew
+            result = shares_in(source)
+        if isinstance(result, UnknownLabelError) and result.unlisted:
+            table = _widened(table, result.unlisted)
+            result = shares_in(source)
+        if isinstance(result, WhitecapError):
+            faults.append(str(result))
+        else:
+            totals.update(result)
+            masks_with.update(result.keys())
     read = len(dataset.sources) - len(faults)
     if read == 0:
         raise WhitecapError(f"No source could be read. {faults[0]}")

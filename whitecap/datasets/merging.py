@@ -29,7 +29,7 @@ def merge_shards(shards: Sequence[Path], out: Path, progress: Progress) -> Count
             seconds.update(run["seconds"] if copied else {})
             _copy_class_tables(folder.path, merged)
         merged.add_seconds(seconds)
-        merged.compact_records(keep_failed=True)
+        merged.compact_records(keep_unfinished=True)
         _warn_of_gaps(folders, runs, read_run(out)["shards"])
         return Counter(record["status"] for record in merged.finished())
 

@@ -18,7 +18,7 @@ from whitecap.datasets.images import opened
 from whitecap.datasets.journal import begin_sample, end_sample, remove_unfinished
 from whitecap.datasets.masks import DESCRIPTIONS
 from whitecap.datasets.provenance import marked_file
-from whitecap.datasets.records import RECORDS_FILE, RUN_FILE, Record, read_records, read_run, record_line
+from whitecap.datasets.records import RECORDS_FILE, RUN_FILE, Record, is_final, read_records, read_run, record_line
 from whitecap.datasets.sample import Sample
 from whitecap.datasets.source_layout import SourceLayoutWriter
 from whitecap.datasets.sources import Source
@@ -29,6 +29,7 @@ FORMAT = 2
 LOCK_FILE, CLASSES_FILE = ".lock", "classes.csv"
 # In the order of writing. Loaders list images, so an image comes last and always has its mask.
 PICTURES = {"condition": "conditions", "mask": "masks", "image": "images"}
+Files = dict[str, tuple[str, bytes]]  # each kind of picture's path and content
 
 
 class FileInTheWayError(WhitecapError):
@@ -48,9 +49,9 @@ class OutputFolder:
         self._require_same_run()
 
     def finished(self) -> Iterator[Record]:
-        """Failed samples are tried again, and so are those whose files were deleted."""
+        """A sample whose files were deleted is made again."""
         for record in read_records(self.path):
-            if record["status"] != "failed" and self.has_files_of(record):
+            if is_final(record) and self.has_files_of(record):
                 yield record
 
     def has_files_of(self, record: Record) -> bool:
@@ -70,20 +71,19 @@ class OutputFolder:
             carried = {"seconds": earlier.get("seconds", {}), "shards": earlier.get("shards", {}) | shards}
             self._write_run({**facts, "format": FORMAT, **carried, **self._identity})
             remove_unfinished(self.path)
-            self.compact_records(keep_failed=False)
+            self.compact_records(keep_unfinished=False)
             self._write_class_tables(earlier)
             yield
         finally:
             lock.release()
 
-    def add(self, sample: Sample, source: Source) -> Sample:
+    def add(self, sample: Sample, files: Files) -> Sample:
         """Returns the sample as it was recorded."""
-        files = self._files_of(sample, source)
         paths = {"image": None, "mask": None} | {kind: path for kind, (path, _) in files.items()}
         try:
             self.store(sample.record() | paths, dict(files.values()))
         except FileInTheWayError as error:
-            return self.add(sample.failed(str(error)), source)
+            return self.add(sample.failed(str(error)), {})
         return sample
 
     def store(self, record: Record, files: Mapping[str, bytes]) -> None:
@@ -98,20 +98,20 @@ class OutputFolder:
                 log.write(record_line(record))
                 log.flush()
                 os.fsync(log.fileno())
-        except OSError:  # a full disk; after a kill, the next run does this
+        except BaseException:  # a full disk or a signal; after a kill, the next run does this
             remove_unfinished(self.path)
             raise
         end_sample(self.path)
 
-    def compact_records(self, keep_failed: bool) -> None:
+    def compact_records(self, keep_unfinished: bool) -> None:
         """Leaves the last record of each sample that was made more than once, and no torn line."""
-        left = Counter(record["name"] for record in read_records(self.path) if record["status"] != "failed")
-        if keep_failed and max(left.values(), default=1) == 1:
+        left = Counter(record["name"] for record in read_records(self.path) if is_final(record))
+        if keep_unfinished and max(left.values(), default=1) == 1:
             return
         with whole_file(self.path / RECORDS_FILE) as log:
             for record in read_records(self.path):
-                if record["status"] == "failed":
-                    is_wanted = keep_failed
+                if not is_final(record):
+                    is_wanted = keep_unfinished
                 else:
                     left[record["name"]] -= 1
                     is_wanted = left[record["name"]] == 0
@@ -129,19 +129,16 @@ class OutputFolder:
             make_folder((self.path / name).parent)
             write_whole(self.path / name, content)
 
-    def _files_of(self, sample: Sample, source: Source) -> dict[str, tuple[str, bytes]]:
-        """Each kind of picture's path and content."""
+    def files_of(self, sample: Sample, source: Source) -> Files:
+        """It only encodes, so any thread may call it."""
         if sample.image is None or sample.mask is None:
             return {}
-
-        def flat(kind: str, picture: np.ndarray, description: str = "") -> dict[str, tuple[str, bytes]]:
-            content = marked_file(Image.fromarray(picture), ".png", description)
-            return {kind: (f"{PICTURES[kind]}/{sample.name}.png", content)}
-
-        files = flat("condition", sample.condition) if self._keep_conditions and sample.condition is not None else {}
+        files: Files = {}
+        if self._keep_conditions and sample.condition is not None:
+            files = _flat_file(sample, "condition", sample.condition)
         if self._layout:
             return files | self._layout.files(source, sample.variant, sample.image, sample.mask)
-        return files | flat("mask", sample.mask, DESCRIPTIONS["ids"]) | flat("image", sample.image)
+        return files | flat_files(sample)
 
     def _holds_already(self, name: str, content: bytes) -> bool:
         """A file that lost its record, or its partner, is taken back if it is the picture that was just made."""
@@ -201,6 +198,16 @@ class OutputFolder:
             )
         open_ids = {one.id for one in stored if not one.role}
         return all(one.id in open_ids for one in set(stored) ^ set(wanted))
+
+
+def flat_files(sample: Sample) -> Files:
+    if sample.image is None or sample.mask is None:
+        return {}
+    return _flat_file(sample, "mask", sample.mask, DESCRIPTIONS["ids"]) | _flat_file(sample, "image", sample.image)
+
+
+def _flat_file(sample: Sample, kind: str, picture: np.ndarray, description: str = "") -> Files:
+    return {kind: (f"{PICTURES[kind]}/{sample.name}.png", marked_file(Image.fromarray(picture), ".png", description))}
 
 
 def stored_classes(folder: Path) -> ClassTable | None:

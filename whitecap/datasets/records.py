@@ -40,6 +40,11 @@ def read_records(folder: Path) -> Iterator[Record]:
                 raise WhitecapError(f"Line {number} of {path} is damaged. Mend or delete that line.")
 
 
+def is_final(record: Record) -> bool:
+    """A sample that failed, or whose further attempts were skipped for time, is tried again by the next run."""
+    return record["status"] != "failed" and not record.get("attempts_left")
+
+
 def record_line(record: Record) -> bytes:
     return json.dumps(record).encode() + b"\n"
 

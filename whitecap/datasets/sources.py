@@ -16,6 +16,7 @@ from whitecap.datasets.images import opened, orientation_of, upright_size
 from whitecap.errors import WhitecapError
 
 Item = TypeVar("Item")
+FILE_OR_ARRAY = (Path, str, np.ndarray)
 
 
 class Drawing(Protocol):
@@ -37,6 +38,12 @@ class Source:
     split: str | None = field(default=None, compare=False)
 
     def __post_init__(self) -> None:
+        if not isinstance(self.name, str):
+            raise WhitecapError(f"A source's name is text, and not {self.name!r:.40}.")
+        if not (isinstance(self.mask, FILE_OR_ARRAY) or hasattr(self.mask, "draw")):
+            raise WhitecapError(f"The mask of {self.name} is neither a path nor a numpy array.")
+        if not (self.photo is None or isinstance(self.photo, FILE_OR_ARRAY)):
+            raise WhitecapError(f"The photo of {self.name} is neither a path nor a numpy array.")
         if isinstance(self.mask, str):
             object.__setattr__(self, "mask", Path(self.mask))
         if isinstance(self.photo, str):

@@ -1,21 +1,19 @@
-"""A first look at sources, a window at a time, so that a large dataset starts as soon as a small one."""
+"""A first look at sources' masks, by which a run orders them and the check chooses its reference."""
 
 import math
 from collections import Counter
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass, field
-
-from scipy import ndimage
 
 from whitecap.arrays import Mask, Size
 from whitecap.datasets.classes import ClassTable
 from whitecap.datasets.dataset import Dataset
 from whitecap.datasets.sources import Source
 from whitecap.errors import WhitecapError
+from whitecap.imaging.regions import connected_parts
+from whitecap.threads import in_parallel
 
-WINDOW = 256  # sources
-SMALL_WIDTH = 1 / 8  # of the image
+COARSE = Size(500, 400)  # objects are counted on a mask that is thinned to about this size
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,8 +21,7 @@ class SourceStats:
     source: Source
     size: Size = field(default=Size(1, 1))
     shares: dict[int, float] = field(default_factory=dict)  # of pixels, by class id
-    small_objects: int = 0
-    digest: str = ""
+    object_widths: tuple[float, ...] = ()  # as shares of the mask's width
     fault: WhitecapError | None = None
 
     @property
@@ -32,33 +29,41 @@ class SourceStats:
         return frozenset(self.shares)
 
 
-def survey(dataset: Dataset, sources: Sequence[Source]) -> list[SourceStats]:
-    table, _ = dataset.ready_classes(), dataset.encoding  # decided once, before the threads ask
+class StatsReader:
+    """Reads each mask once, however often it is asked for."""
 
-    def look(source: Source) -> SourceStats:
-        try:
-            mask, digest = dataset.read_mask(source), source.digest()
-        except WhitecapError as error:
-            return SourceStats(source, fault=error.with_traceback(None))
-        return SourceStats(source, Size.of(mask), table.shares(mask), _small_objects(mask, table), digest)
+    def __init__(self, dataset: Dataset) -> None:
+        self.dataset = dataset
+        self._known: dict[str, SourceStats] = {}
 
-    with ThreadPoolExecutor(4) as pool:
-        return list(pool.map(look, sources))
+    def __call__(self, sources: Sequence[Source]) -> Generator[SourceStats, None, None]:
+        self.dataset.ready_classes()
+        _ = self.dataset.encoding  # a fault in either is the dataset's, and not one source's
+        return in_parallel(self._read, sources)
+
+    def _read(self, source: Source) -> SourceStats:
+        if source.name not in self._known:
+            table = self.dataset.ready_classes()
+            try:
+                mask = self.dataset.read_mask(source)
+                stats = SourceStats(source, Size.of(mask), table.shares(mask), _object_widths(mask, table))
+            except WhitecapError as error:
+                stats = SourceStats(source, fault=error.with_traceback(None))
+            self._known[source.name] = stats
+        return self._known[source.name]
 
 
-def most_useful_first(surveys: Sequence[SourceStats]) -> list[SourceStats]:
+def most_useful_first(sources: Sequence[SourceStats], small_width: float) -> list[SourceStats]:
     """A source is worth more for each class that few others hold, and for its small obstacles."""
-    holding = Counter(class_id for one in surveys for class_id in one.shares)
+    holding = Counter(class_id for one in sources for class_id in one.shares)
 
     def worth(one: SourceStats) -> float:
-        return sum(math.log(len(surveys) / holding[class_id]) for class_id in one.shares) + math.log1p(
-            one.small_objects
-        )
+        rarity = sum(math.log(len(sources) / holding[class_id]) for class_id in one.shares)
+        return rarity + math.log1p(sum(width < small_width for width in one.object_widths))
 
-    return sorted(surveys, key=worth, reverse=True)
+    return sorted(sources, key=worth, reverse=True)
 
 
-def _small_objects(mask: Mask, table: ClassTable) -> int:
-    coarse = mask[:: max(mask.shape[0] // 400, 1), :: max(mask.shape[1] // 500, 1)]
-    boxes = ndimage.find_objects(ndimage.label(table.where(coarse, "object"))[0])
-    return sum(box[1].stop - box[1].start < SMALL_WIDTH * coarse.shape[1] for box in boxes)
+def _object_widths(mask: Mask, table: ClassTable) -> tuple[float, ...]:
+    coarse = mask[:: max(mask.shape[0] // COARSE.height, 1), :: max(mask.shape[1] // COARSE.width, 1)]
+    return tuple(part.width / coarse.shape[1] for part in connected_parts(table.where(coarse, "object")))

@@ -12,12 +12,15 @@ class Summary:
     objects: Counter[str] = field(default_factory=Counter)  # drawn, pasted, ignored
     _styles_drawn: Counter[str] = field(default_factory=Counter)
     _styles_rejected: Counter[str] = field(default_factory=Counter)
+    cut_short: int = 0  # rejected samples whose further attempts were skipped for time
     first_failure: str | None = None
     _sums: defaultdict[str, list[float]] = field(default_factory=lambda: defaultdict(lambda: [0.0, 0.0]))
 
     def add(self, record: Record) -> None:
         self.statuses["skipped" if record.get("skipped") else record["status"]] += 1
-        for attempt in [*record.get("earlier", []), *[record] * (record["status"] != "failed")]:
+        self.cut_short += "attempts_left" in record
+        last = [] if record["status"] == "failed" else [record]
+        for attempt in [*record.get("earlier", []), *last]:
             self._styles_drawn.update(attempt.get("styles", []))
             self._styles_rejected.update(attempt.get("styles", []) if attempt["reason"] else [])
         if record["status"] == "failed":

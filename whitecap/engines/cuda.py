@@ -49,6 +49,11 @@ class Cuda:
         kind = self.api.cudaMemcpyKind.cudaMemcpyHostToDevice
         self.call("cudaMemcpyAsync", address, array.ctypes.data, array.nbytes, kind, self.stream)
 
+    def copy(self, source: int, target: int, size: int) -> None:
+        self.call(
+            "cudaMemcpyAsync", target, source, size, self.api.cudaMemcpyKind.cudaMemcpyDeviceToDevice, self.stream
+        )
+
     def download(self, address: int, shape: tuple[int, ...], dtype: str) -> NDArray[Any]:
         array = np.empty(shape, dtype)
         kind = self.api.cudaMemcpyKind.cudaMemcpyDeviceToHost

@@ -1,8 +1,10 @@
-"""A bundle's graphs on one engine. None is used before it has reproduced its stored outputs."""
+"""A bundle's graphs on one engine. None is used before it has reproduced its reference outputs."""
 
+import threading
 import time
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -25,30 +27,51 @@ class Runner(Protocol):
 
 
 class Networks:
+    """Any thread may call it. One at a time is on the device."""
+
     def __init__(self, engine: Engine, folder: Path, graphs: Iterable[Graph]) -> None:
         self.engine = engine
         self.graphs = {graph.name: graph for graph in graphs}
         self.seconds: Counter[str] = Counter()  # waited on each graph; a GPU's fall on the last
+        self.before_call: Callable[[str], None] = lambda name: None  # it may raise, to stop the calling thread
         self._folder = folder
         self._loaded: dict[str, Network] = {}
         self._in_int8: frozenset[str] = frozenset()
+        self._device = threading.RLock()
+        self._thread = threading.local()
 
     def __call__(self, name: str, /, **tensors: Tensor) -> dict[str, Tensor]:
         if name not in self._loaded:
             self.load([name])
-        inputs = _typed(self.graphs[name], tensors)
-        start = time.perf_counter()
-        outputs = self._loaded[name](inputs)
-        self.seconds.update({name: time.perf_counter() - start})
+        graph = self.graphs[name]
+        inputs = _typed(graph, tensors)
+        with nullcontext() if self.engine.can_overlap(graph) else self.exclusive():
+            self.before_call(name)
+            start = time.perf_counter()
+            outputs = self._loaded[name](inputs)
+            self.seconds.update({name: time.perf_counter() - start})
         return outputs
 
+    @contextmanager
+    def exclusive(self) -> Iterator[None]:
+        """For a chain of graphs: another thread's call would overwrite the results that wait on the device."""
+        asked = time.monotonic()
+        with self._device:
+            self._thread.queued = getattr(self._thread, "queued", 0.0) + time.monotonic() - asked
+            yield
+
+    def thread_clock(self) -> float:
+        """In seconds. It stands still while this thread waits for others to leave the device."""
+        return time.monotonic() - getattr(self._thread, "queued", 0.0)
+
     def load(self, names: Iterable[str], progress: Progress = silent) -> None:
-        missing = [name for name in names if name not in self._loaded]
-        for name in track(missing, "Loading and verifying", progress):
-            graph = self.graphs[name].in_int8() if name in self._in_int8 else self.graphs[name]
-            network = self.engine.load(graph)
-            self._replay(graph, network)
-            self._loaded[name] = network
+        with self.exclusive():
+            missing = [name for name in names if name not in self._loaded]
+            for name in track(missing, "Loading and verifying", progress):
+                graph = self.graphs[name].in_int8() if name in self._in_int8 else self.graphs[name]
+                network = self.engine.load(graph)
+                self._replay(graph, network)
+                self._loaded[name] = network
 
     def verify(self, names: Sequence[str], progress: Progress) -> None:
         """One at a time, keeping none."""

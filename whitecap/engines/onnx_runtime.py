@@ -1,6 +1,7 @@
 """The `cpu` and `cuda` engines. Both bind inputs and outputs, so results can stay on the device."""
 
 import importlib.metadata
+import os
 import platform
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -19,6 +20,7 @@ from whitecap.engines.graph import Graph
 from whitecap.engines.int8_cpu import in_int8
 from whitecap.engines.widen import widen_to_fp32
 from whitecap.errors import WhitecapError
+from whitecap.threads import usable_cores
 
 CUDA_PROVIDER = "CUDAExecutionProvider"
 # The default arena doubles at each growth, and TF32 would round fp32 graphs to ten bits.
@@ -26,6 +28,8 @@ CUDA_OPTIONS = {"arena_extend_strategy": "kSameAsRequested", "use_tf32": "0"}
 
 
 class OnnxRuntimeEngine:
+    cache = None
+
     def __init__(self, folder: Path, name: Literal["cpu", "cuda"], gpu: str = "") -> None:
         self.name: str = name
         self.device = gpu or f"CPU ({platform.machine()})"
@@ -59,6 +63,13 @@ class OnnxRuntimeEngine:
 
         return run
 
+    def can_overlap(self, graph: Graph) -> bool:
+        """Independent calls fill a CPU better than one call's threads do. Only the checker's need little memory."""
+        return self.name == "cpu" and graph.name == "checker"
+
+    def keep(self, tensor: Tensor) -> Tensor:
+        return tensor  # every call has outputs of its own
+
     def fetch(self, tensor: Tensor) -> NDArray[Any]:
         return tensor if isinstance(tensor, np.ndarray) else np.array(tensor.numpy())
 
@@ -77,6 +88,10 @@ class OnnxRuntimeEngine:
                 )
         else:
             _share_cpu_arena()
+            if usable_cores() < (os.cpu_count() or 1):  # by itself it would count the cores that it may not use
+                options.intra_op_num_threads = usable_cores()
+            if self.can_overlap(graph):
+                options.add_session_config_entry("session.intra_op.allow_spinning", "0")
             options.add_session_config_entry("session.use_env_allocators", "1")
             options.enable_mem_pattern = False  # a block for each graph and shape would defeat the sharing
             model = onnx.load(path, load_external_data=False)

@@ -2,7 +2,8 @@
 
 import math
 import mmap
-from collections import OrderedDict
+import weakref
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -17,7 +18,7 @@ from whitecap.engines.tensorrt_cache import EngineCache
 from whitecap.engines.tensorrt_library import Log
 from whitecap.errors import WhitecapError
 
-MOST_LAUNCHES = 8  # kept for each network; each holds a context and a CUDA graph
+MOST_LAUNCHES = 12  # kept for each network; each holds a context and a CUDA graph
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,18 @@ class DeviceArray:
         if self.call != self.owner.calls:
             raise RuntimeError(f"A later call of '{self.owner.graph.name}' overwrote this result.")
         return self.address
+
+
+@dataclass(frozen=True)
+class KeptArray:
+    """A copy of an output, in a buffer of its own."""
+
+    buffer: Buffer
+    shape: Shape
+    dtype: str
+
+    def current_address(self) -> int:
+        return self.buffer.address
 
 
 @dataclass
@@ -58,6 +71,7 @@ class TensorRTEngine:
         self.log = Log(cache.trt)
         self.runtime = cache.trt.Runtime(self.log.logger)
         self.scratch = Buffer(cuda)
+        self._spare_buffers: defaultdict[int, list[Buffer]] = defaultdict(list)  # by size
 
     def load(self, graph: Graph) -> Network:
         path = self.cache.engine_file(graph)
@@ -67,6 +81,18 @@ class TensorRTEngine:
         if engine is None:
             raise self.log.failure(f"load {path}. Delete it to have it built again")
         return _Network(self, graph, engine)
+
+    def can_overlap(self, graph: Graph) -> bool:
+        return False
+
+    def keep(self, tensor: Tensor) -> Tensor:
+        size = _bytes_of(tensor.shape, tensor.dtype)
+        spare = self._spare_buffers[size]
+        buffer = spare.pop() if spare else Buffer(self.cuda)
+        self.cuda.copy(tensor.current_address(), buffer.reserve(size), size)
+        kept = KeptArray(buffer, tensor.shape, tensor.dtype)
+        weakref.finalize(kept, spare.append, buffer)  # work that still reads it is ahead on the one stream
+        return kept
 
     def fetch(self, tensor: Tensor) -> NDArray[Any]:
         if isinstance(tensor, np.ndarray):
@@ -100,12 +126,17 @@ class _Network:
     def _place(self, name: str, tensor: Tensor) -> int:
         if isinstance(tensor, DeviceArray):
             return tensor.current_address()
-        address = self._buffers[name].reserve(tensor.nbytes)
-        self._host.cuda.upload(tensor, address)
+        size = _bytes_of(tensor.shape, tensor.dtype)
+        address = self._buffers[name].reserve(size)
+        if isinstance(tensor, KeptArray):  # a CUDA graph reads fixed addresses, and kept arrays have many
+            self._host.cuda.copy(tensor.current_address(), address, size)
+        else:
+            self._host.cuda.upload(tensor, address)
         return address
 
     def _launch(self, shapes: dict[str, Shape], addresses: dict[str | None, int]) -> _Launch:
-        key = tuple(shapes.values())
+        in_own_buffer = tuple(addresses[name] == self._buffers[name].address for name in shapes)
+        key = (*shapes.values(), in_own_buffer)
         launch = self._launches.get(key)
         addresses.update({name: self._buffers[name].address for name in self.graph.outputs})
         if launch is None or launch.addresses != addresses:
@@ -126,8 +157,7 @@ class _Network:
             self._require(context.set_input_shape(name, shape), f"set the shape of '{name}' in")
         output_shapes = {name: tuple(context.get_tensor_shape(name)) for name in self.graph.outputs}
         for name, spec in self.graph.outputs.items():
-            size = math.prod(output_shapes[name]) * np.dtype(spec.dtype).itemsize
-            addresses[name] = self._buffers[name].reserve(size)
+            addresses[name] = self._buffers[name].reserve(_bytes_of(output_shapes[name], spec.dtype))
         for name in self._buffers:
             self._require(context.set_tensor_address(name, addresses[name]), f"bind '{name}' in")
         context.set_device_memory(host.scratch.address, host.scratch.size)
@@ -159,3 +189,7 @@ class _Network:
     def _require(self, succeeded: bool, action: str) -> None:
         if not succeeded:
             raise self._host.log.failure(f"{action} '{self.graph.name}'")
+
+
+def _bytes_of(shape: Shape, dtype: Any) -> int:
+    return int(math.prod(shape) * np.dtype(dtype).itemsize)

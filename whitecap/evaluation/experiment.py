@@ -8,8 +8,9 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from whitecap.arrays import Floats, Mask, enlarged
-from whitecap.datasets.classes import ClassTable
+from whitecap.arrays import Floats, Mask
+from whitecap.bundle.graphs import WHOLE
+from whitecap.datasets.classes import DRAWN_ROLES, NO_INDEX, ClassTable
 from whitecap.datasets.dataset import Dataset
 from whitecap.datasets.records import RECORDS_FILE, read_records
 from whitecap.datasets.sources import Source
@@ -18,12 +19,13 @@ from whitecap.errors import WhitecapError
 from whitecap.evaluation.classical import augmented
 from whitecap.evaluation.marine_metrics import MarineTally
 from whitecap.evaluation.statistics import Estimate
+from whitecap.imaging.resize import enlarged
 from whitecap.progress import Progress, track
-from whitecap.runtime.checks.comparison import WATERS, class_indices, class_ious, confusion
-from whitecap.runtime.checks.features import WHOLE, on_grid, patch_features, view
+from whitecap.runtime.checks.comparison import class_indices
+from whitecap.runtime.checks.features import on_grid, view, whole_features
 from whitecap.runtime.checks.head import Head, Patches, fit_head
-from whitecap.runtime.checks.segmenters import UNSEEN
-from whitecap.runtime.generate.composite import DRAWN_ROLES
+from whitecap.runtime.checks.metrics import class_ious, confusion
+from whitecap.threads import one_blas_thread
 
 REAL_ONLY, CLASSICAL = "real only", "+ classical"
 MOST_TEST_PAIRS = 200
@@ -84,11 +86,13 @@ def refuse_leaks(train: Dataset, generated: Sequence[Path], test: Dataset) -> No
             )
 
 
+@one_blas_thread()
 def run_experiment(
     networks: Networks,
     real: Pairs,
     generated: Mapping[str, Pairs],
     test: Pairs,
+    waters: Sequence[str],
     count: int,
     seeds: int,
     progress: Progress,
@@ -101,37 +105,37 @@ def run_experiment(
     real_count = min(count, len(real.sources))
     added_count = min([count, *(len(pairs.sources) for pairs in generated.values())])
 
-    def lessons_from(pairs: Pairs, augment: bool = False) -> Callable[[int], Patches]:
+    def patches_of(pairs: Pairs, augment: bool = False) -> Callable[[int], Patches]:
         @cache
-        def lesson(row: int) -> Patches:
+        def patches(row: int) -> Patches:
             picture, indices = pairs.read(row % len(pairs.sources), names)
             if augment:
-                picture, indices = augmented(picture, indices, UNSEEN, np.random.default_rng(row))
-            return Patches.of(patch_features(networks, picture), indices, len(names))
+                picture, indices = augmented(picture, indices, NO_INDEX, np.random.default_rng(row))
+            return Patches.of(whole_features(networks, picture), indices, len(names))
 
-        return lesson
+        return patches
 
     test_rows = track(range(len(test.sources)), "Reading test photos", progress)
     validation_set = [
-        (patch_features(networks, picture), truth) for picture, truth in (test.read(r, names) for r in test_rows)
+        (whole_features(networks, picture), truth) for picture, truth in (test.read(r, names) for r in test_rows)
     ]
-    present = {names[index] for _, truth in validation_set for index in np.unique(truth) if index != UNSEEN}
-    water = [index for index, name in enumerate(names) if WATERS & set(classes[name].ade20k)]
+    present = {names[index] for _, truth in validation_set for index in np.unique(truth) if index != NO_INDEX}
+    water = [index for index, name in enumerate(names) if set(waters) & set(classes[name].ade20k)]
     is_marine = water and not any(classes[name].role == "ground" for name in present)
 
-    real_lesson, classical_lesson = lessons_from(real), lessons_from(real, augment=True)
-    generated_lessons = {name: lessons_from(pairs) for name, pairs in generated.items()}
+    real_patches, classical_patches = patches_of(real), patches_of(real, augment=True)
+    generated_patches = {name: patches_of(pairs) for name, pairs in generated.items()}
     scores: dict[str, list[dict[str, float]]] = {}
     for seed in track(range(seeds), "Training and testing", progress):
         rng = np.random.default_rng(seed)
         rows = rng.permutation(len(real.sources))[:real_count].tolist()
         # A row past the end is the same pair under another draw.
         again = [rows[i % real_count] + i // real_count * len(real.sources) for i in range(added_count)]
-        added = {REAL_ONLY: [], CLASSICAL: [*map(classical_lesson, again)]}
-        for name, lesson in generated_lessons.items():
-            added[f"+ {name}"] = [*map(lesson, rng.permutation(len(generated[name].sources))[:added_count].tolist())]
+        added = {REAL_ONLY: [], CLASSICAL: [*map(classical_patches, again)]}
+        for name, patches in generated_patches.items():
+            added[f"+ {name}"] = [*map(patches, rng.permutation(len(generated[name].sources))[:added_count].tolist())]
         for arm, more in added.items():
-            head = fit_head([*map(real_lesson, rows), *more], seed)
+            head = fit_head([*map(real_patches, rows), *more], seed)
             metrics = _score(head, validation_set, names, water if is_marine else [])
             scores.setdefault(arm, []).append(metrics)
             metrics["mIoU against real only"] = metrics["mIoU"] - scores[REAL_ONLY][seed]["mIoU"]

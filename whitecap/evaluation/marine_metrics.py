@@ -6,7 +6,7 @@ import numpy as np
 from scipy import ndimage
 
 from whitecap.arrays import Region
-from whitecap.runtime.generate.composite import EIGHT_NEIGHBOURS
+from whitecap.imaging.regions import EIGHT_NEIGHBOURS
 from whitecap.runtime.generate.condition import afloat_parts
 
 LEAST_AREA = 25  # pixels; smaller obstacles and detections do not count

@@ -4,24 +4,22 @@ import time
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 from PIL import Image
 
-from whitecap.arrays import Floats
-from whitecap.datasets.dataset import Dataset
+from whitecap.arrays import Floats, Photo
 from whitecap.datasets.sample import Sample
-from whitecap.datasets.stats import SourceStats
+from whitecap.datasets.sources import Source
 from whitecap.errors import WhitecapError
 from whitecap.evaluation.statistics import Estimate
 from whitecap.progress import Progress
-from whitecap.recipes.schema import GenerateRecipe
-from whitecap.runtime.checks.checker import Checker, require_a_judge
-from whitecap.runtime.checks.features import patch_features
+from whitecap.runtime.checks.checker import require_a_judge
+from whitecap.runtime.checks.features import whole_features
 from whitecap.runtime.diffusion.plans import Plan
 from whitecap.runtime.job.maker import SampleMaker
 from whitecap.runtime.job.tuning import Outcome, PlanResult
-from whitecap.runtime.pipeline import Pace
 
 # How much worse a plan may be: in points for the first two, in percent of exact's for the others.
 MARGINS = {"agreement": 1.0, "object recall": 2.0, "diversity": 5.0, "distance": 10.0}
@@ -84,44 +82,50 @@ class PlanMeasurements:
 class Measurer:
     """Makes two variants of a source on a plan, and measures them."""
 
-    def __init__(self, maker: SampleMaker, dataset: Dataset) -> None:
-        self._maker, recipe = maker, maker.recipe
-        self._real = dataset.whole_pairs(REAL_PHOTOS)
+    def __init__(self, maker: SampleMaker, progress: Progress) -> None:
+        self._maker = maker
+        self._real = maker.dataset.whole_pairs(REAL_PHOTOS)
         if not self._real or not maker.bundle.manifest.models.checker:
             raise WhitecapError("`tune` compares samples with real photos. It needs some, and a bundle with a checker.")
-        self._checker = None  # repainting has been judged by the time it gives a sample
-        if isinstance(recipe, GenerateRecipe):
-            self._checker = Checker(maker.bundle, maker.method.classes, dataset, recipe.check, recipe.check.obstacles)
-        require_a_judge(self._checker.judges() if self._checker else maker.method.judges)
+        # Repainting has been judged by the time it gives a sample.
+        self._checker = None if maker.checker else maker.new_checker(progress)
+        require_a_judge(self._checker.judges() if self._checker else maker.judges)
 
     def start(self, progress: Progress) -> None:
         if self._checker:
-            self._checker.start(self._maker.networks, progress)
-        rng, photos = np.random.default_rng(0), map(self._maker.dataset.read_photo, self._real)
-        views = (patch_features(self._maker.networks, Image.fromarray(one)) for one in photos if one is not None)
-        self._real_patches = np.concatenate(
-            [rng.choice(_unit_rows(view), REAL_PATCHES, replace=False) for view in views]
-        )
+            self._checker.start(progress)
+        _ = self._real_patches
 
-    def measure(self, maker: SampleMaker, trials: PlanMeasurements, survey: SourceStats, seed: int) -> None:
+    def measure(self, maker: SampleMaker, measurements: PlanMeasurements, source: Source, seed: int) -> None:
         rows, features = [], []
         for variant in range(2):
-            order, start = maker.order(survey, variant, seed), time.perf_counter()
-            (sample,) = maker.make([order], trials.plan, 1, Pace())
-            trials.making.append(time.perf_counter() - start)
+            given = maker.read(source, variant, seed)
+            start = time.perf_counter()
+            (sample,) = maker.make([given], measurements.plan, 1)
+            measurements.making.append(time.perf_counter() - start)
             agreement, recall, kept, view = self._judged(sample)
-            trials.seconds, trials.kept = trials.seconds + time.perf_counter() - start, trials.kept + kept
+            measurements.seconds += time.perf_counter() - start
+            measurements.kept += kept
             distance = np.nan
             if sample.image is not None:
-                view = patch_features(self._maker.networks, Image.fromarray(sample.image)) if view is None else view
-                features.append(_unit_rows(view))
+                features.append(_unit_rows(self._features(sample.image) if view is None else view))
                 distance = 1 - float((features[-1][::3] @ self._real_patches.T).max(1).mean())
             rows.append((agreement, recall, distance))
         means = (_mean(column) for column in zip(*rows, strict=True))
-        diversity = 1 - float((features[0] * features[1]).sum(1).mean()) if len(features) == 2 else np.nan
         measures = dict(zip(("agreement", "object recall", "distance"), means, strict=True))
-        trials.measures[survey.source.name].append(measures | {"diversity": diversity})
-        trials.rounds += 1
+        measures["diversity"] = 1 - float((features[0] * features[1]).sum(1).mean()) if len(features) == 2 else np.nan
+        measurements.measures[source.name].append(measures)
+        measurements.rounds += 1
+
+    def _features(self, photo: Photo) -> Floats:
+        return whole_features(self._maker.networks, Image.fromarray(photo))
+
+    @cached_property
+    def _real_patches(self) -> Floats:
+        rng = np.random.default_rng(0)
+        photos = (self._maker.dataset.read_photo(source) for source in self._real)
+        views = (_unit_rows(self._features(photo)) for photo in photos if photo is not None)
+        return np.concatenate([rng.choice(view, REAL_PATCHES, replace=False) for view in views])
 
     def _judged(self, sample: Sample) -> tuple[float, float, bool, Floats | None]:
         """Agreement, object recall, whether a run would keep it, and its features if they came with that."""
@@ -129,9 +133,9 @@ class Measurer:
             return 0.0 if sample.status == "failed" else np.nan, np.nan, False, None
         if self._checker is None:
             return sample.scores.get("coverage", sample.scores.get("agreement", np.nan)), np.nan, True, None
-        checked = self._checker(sample.image, sample.mask, np.ones(sample.mask.shape, bool))
-        recall = _mean([score for findings in checked.findings for score in findings.object_scores])
-        features = checked.findings[0].features if checked.findings else None
+        checked = self._checker.check(sample.image, sample.mask, np.ones(sample.mask.shape, bool))
+        recall = _mean([score for comparison in checked.comparisons for score in comparison.object_scores])
+        features = checked.comparisons[0].features if checked.comparisons else None
         return checked.scores().get("agreement", np.nan), recall, checked.fault is None, features
 
 

@@ -11,16 +11,16 @@ from whitecap.bundle.engines import build_missing, int8_build_seconds
 from whitecap.bundle.manifest import Bundle
 from whitecap.datasets.dataset import Dataset
 from whitecap.datasets.sources import spread
-from whitecap.datasets.stats import WINDOW, survey
 from whitecap.engines.base import OutOfDeviceMemoryError
 from whitecap.errors import WhitecapError
 from whitecap.evaluation.plan_measurements import FEWEST_SOURCES, Measurer, PlanMeasurements
 from whitecap.progress import Progress
 from whitecap.runtime.diffusion.plans import ADD_ONS, EXACT, PLANS, Plan
 from whitecap.runtime.job.maker import SampleMaker
+from whitecap.runtime.job.queue import WINDOW
 from whitecap.runtime.job.settings import Settings, seconds_in
 from whitecap.runtime.job.tuning import PlanResult, Tuning
-from whitecap.runtime.pipeline import Pace
+from whitecap.threads import one_blas_thread
 
 RACE, ADD_ON_RACE, CONFIRMATION = 0.4, 0.65, 0.95  # shares of the time, by which each stage ends
 MOST_BUILDING = 0.15  # of the time, for INT8 engines
@@ -41,28 +41,31 @@ class Tuner:
         if baseline:
             _require_alike(bundle, baseline)
             self._standard = SampleMaker(baseline, dataset, settings)
-        self._bench, self._progress, self._seed = Measurer(self.maker, dataset), progress, settings.seed
-        self._began, self._limit = settings.began, seconds_in(settings.budget)
-        # Masks alone, so that no pasted pixel takes part in a comparison of generators.
-        sources = [replace(one, photo=None) if generates else one for one in spread(dataset.sources, WINDOW)]
-        surveys = [one for one in survey(dataset, sources) if not one.fault]
-        if len(surveys) < FEWEST_SOURCES:
-            raise WhitecapError(f"`tune` needs at least {FEWEST_SOURCES} readable sources, and found {len(surveys)}.")
-        self._surveys = [surveys[index] for index in np.random.default_rng(0).permutation(len(surveys))]
-        self._slowest_trial, self._notices = 0.0, list[str]()
-        self._exact, self._candidates, self._outrun = (
-            PlanMeasurements(EXACT),
-            list[PlanMeasurements](),
-            set[PlanMeasurements](),
-        )
+        self._measurer = Measurer(self.maker, progress)
+        self._progress = progress
+        self._seed = settings.seed
+        self._began = self._ready = settings.began
+        self._limit = seconds_in(settings.budget)
+        sources = [one.source for one in self.maker.read_stats(spread(dataset.sources, WINDOW)) if not one.fault]
+        if len(sources) < FEWEST_SOURCES:
+            raise WhitecapError(f"`tune` needs at least {FEWEST_SOURCES} readable sources, and found {len(sources)}.")
+        if generates:  # masks alone, so that no pasted pixel takes part in a comparison of generators
+            sources = [replace(source, photo=None) for source in sources]
+        self._sources = [sources[index] for index in np.random.default_rng(0).permutation(len(sources))]
+        self._slowest_trial = 0.0
+        self._notices: list[str] = []
+        self._exact = PlanMeasurements(EXACT)
+        self._candidates: list[PlanMeasurements] = []
+        self._outrun: set[PlanMeasurements] = set()
 
+    @one_blas_thread()
     def tune(self, named: Sequence[Plan]) -> Tuning:
         """Tries only the `named` plans, if there are any."""
         for plan in named:
             self.maker.require(plan)
         for int8 in {False, *(plan.int8 for plan in named)}:
             build_missing(self.maker.bundle, self.maker.networks, self.maker.sizes, 1, self._progress, int8)
-        self._bench.start(self._progress)
+        self._measurer.start(self._progress)
         self._loaded_for(EXACT)
         self._ready = time.monotonic()
 
@@ -72,7 +75,7 @@ class Tuner:
             self._race((plan for plan in PLANS.values() if not self.maker.unsupported_reason(plan)), RACE)
             self._race(self._with_add_ons(), ADD_ON_RACE)
         exact, winner, fresh_exact = self._exact, EXACT, PlanMeasurements(EXACT)
-        results = {trials: trials.against(exact) for trials in (exact, *self._candidates)}
+        results = {one: one.against(exact) for one in (exact, *self._candidates)}
         for candidate in self._outrun:
             results[candidate] = results[candidate].model_copy(update={"outcome": "slower", "limiting": None})
         for candidate in sorted(self._passed(), key=lambda candidate: candidate.seconds_each):
@@ -93,9 +96,7 @@ class Tuner:
 
     def _race(self, plans: Iterable[Plan], share: float, to_the_end: bool = False) -> None:
         """A plan leaves once it has passed or failed or, unless `to_the_end`, a faster one has passed."""
-        racing = sorted(
-            (PlanMeasurements(plan) for plan in plans if plan != EXACT), key=lambda trials: trials.plan.int8
-        )
+        racing = sorted((PlanMeasurements(plan) for plan in plans if plan != EXACT), key=lambda one: one.plan.int8)
         self._candidates += racing
         for rounds in count(LOOK_EVERY, LOOK_EVERY):
             if not racing or not self._advance([self._exact, *racing], rounds, self._seed, share):
@@ -113,15 +114,15 @@ class Tuner:
         """The leading plan, with each combination of the add-ons that work here."""
         leader, usable = next((candidate.plan for candidate in self._passed()), EXACT), []
         for name in (name for name in ADD_ONS if leader.plus(name) != leader):
-            if obstacle := self.maker.unsupported_reason(leader.plus(name)) or (
-                name == "int8" and self._int8_obstacle()
+            if reason := self.maker.unsupported_reason(leader.plus(name)) or (
+                name == "int8" and self._int8_unsupported_reason()
             ):
-                self._notices.append(f"+{name} was not tried: it {obstacle}")
+                self._notices.append(f"+{name} was not tried: it {reason}")
             else:
                 usable.append(name)
         return [leader.plus(*names) for size in range(len(usable), 0, -1) for names in combinations(usable, size)]
 
-    def _int8_obstacle(self) -> str | None:
+    def _int8_unsupported_reason(self) -> str | None:
         maker = self.maker
         building = int8_build_seconds(maker.bundle, maker.networks, maker.sizes)
         if building > MOST_BUILDING * self._limit or not self._in_time(building + self._slowest_trial, ADD_ON_RACE):
@@ -142,15 +143,15 @@ class Tuner:
 
     def _advance(self, field: Sequence[PlanMeasurements], rounds: int, seed: int, share: float) -> bool:
         """Brings each plan in turn up to `rounds`, unless the time runs out."""
-        return all(self._trial(trials, seed, share) for trials in field for _ in range(trials.rounds, rounds))
+        return all(self._trial(one, seed, share) for one in field for _ in range(one.rounds, rounds))
 
-    def _trial(self, trials: PlanMeasurements, seed: int, share: float) -> bool:
+    def _trial(self, measurements: PlanMeasurements, seed: int, share: float) -> bool:
         """The plan's next round, unless that would outlast `share` of the time."""
         if not self._in_time(self._slowest_trial, share):
             return False
-        start, (lap, row) = time.monotonic(), divmod(trials.rounds, len(self._surveys))
+        start, (lap, row) = time.monotonic(), divmod(measurements.rounds, len(self._sources))
         self._progress("Tuning, in seconds", start - self._began, self._limit)
-        self._bench.measure(self._loaded_for(trials.plan), trials, self._surveys[row], seed + lap)
+        self._measurer.measure(self._loaded_for(measurements.plan), measurements, self._sources[row], seed + lap)
         self._slowest_trial = max(self._slowest_trial, time.monotonic() - start)
         return True
 
@@ -172,14 +173,14 @@ class Tuner:
         maker, seconds = self.maker, dict[int, float]()
         generates = maker.recipe.method == "generate"
         for size in BATCH_SIZES[: 1 if maker.networks.engine.name == "cpu" else None]:  # one call fills a CPU
-            orders = [maker.order(self._surveys[0], variant, self._seed) for variant in range(size if generates else 1)]
+            inputs = [maker.read(self._sources[0], variant, self._seed) for variant in range(size if generates else 1)]
             try:
                 if time.monotonic() + size * self._slowest_trial > self._began + self._limit:
                     break
                 if size > 1:
                     maker.networks.release(*maker.networks.graphs)  # their profiles are about to widen
                 self._load(maker, plan, size)
-                samples = [maker.make(orders, plan, size, Pace())[0] for _ in range(2)]  # the first warms up
+                samples = [maker.make(inputs, plan, size)[0] for _ in range(2)]  # the first warms up
             except OutOfDeviceMemoryError:
                 break
             seconds[size] = samples[-1].seconds * size

@@ -27,9 +27,9 @@ from whitecap.exporter.own_segmenter import adopt_segmenter
 from whitecap.files import partial_path, sha256_of, sync_folder
 from whitecap.progress import Progress, track
 from whitecap.recipes import STARTERS
-from whitecap.recipes.schema import Models, Recipe
+from whitecap.recipes.schema import GenerateRecipe, Models, Recipe
 from whitecap.runtime.diffusion.text import FILTER_TOKENIZER, TEXT_TOKENIZER, Tokenizer
-from whitecap.runtime.generate.prompts import check_recipe_prompts
+from whitecap.runtime.generate.prompts import check_prompt_words
 
 MAIN_JUDGE = {"generate": "checker", "repaint": "filter"}
 
@@ -40,7 +40,7 @@ def export_bundle(recipe: Recipe, models: Models, out: Path, precision: Precisio
         progress("Loading checkpoints", 0, 1)
         diffusion, tracer = load_diffusion(recipe.method, models), Tracer()
         _save_tokenizer(diffusion.tokenizer, folder / TEXT_TOKENIZER)
-        check_recipe_prompts(recipe, Tokenizer(folder / TEXT_TOKENIZER))
+        _check_prompts(recipe, Tokenizer(folder / TEXT_TOKENIZER))
         progress("Loading checkpoints", 1, 1)
 
         progress("Comparing segments with checkpoints", 0, 1)
@@ -95,7 +95,15 @@ class AuxiliaryModels:
         else:
             tile, tokenizer = export_clipseg(checkpoint, tracer)
             _save_tokenizer(tokenizer, self._folder / FILTER_TOKENIZER)
-            self.filter = FilterSpec(tile=tile, classes=None)
+            self.filter = FilterSpec(tile=tile, classes=None, kind="clipseg")
+
+
+def _check_prompts(recipe: Recipe, tokenizer: Tokenizer) -> None:
+    if isinstance(recipe, GenerateRecipe):
+        check_prompt_words(recipe.prompt, tokenizer)
+    else:
+        for prompt in recipe.prompts:
+            tokenizer(prompt)
 
 
 def _write_graphs(tracer: Tracer, precision: Precision, folder: Path, progress: Progress) -> list[Graph]:

@@ -12,7 +12,7 @@ from whitecap.checkpoints.hub import Checkpoint
 from whitecap.exporter.diffusion import require_match
 from whitecap.exporter.eager import Tracer
 from whitecap.exporter.layers import self_attention
-from whitecap.exporter.segments import Segment, Tensors
+from whitecap.exporter.segments import Axes, Segment, Tensors
 
 PHRASES = ["snow", "a person", "low grass", "rock", "picnic table"]
 
@@ -65,6 +65,9 @@ class ScoreDecoder(Segment):
         self.gain, self.offset = decoder.film_mul, decoder.film_add
         self.conditional_layer = decoder.conditional_layer
 
+    def dynamic_axes(self, name: str) -> Axes:
+        return {0: "phrases"} if name in ("meanings", "logits") else {}
+
     def forward(self, given: Tensors) -> dict[str, Tensor]:
         meanings, tokens = given["meanings"][:, None], None
         for index, layer in enumerate(self.layers):
@@ -85,7 +88,7 @@ def _self_attention(layer: Any, tokens: Tensor) -> Tensor:
 
 @torch.no_grad()
 def export_clipseg(checkpoint: Checkpoint, tracer: Tracer) -> tuple[Size, Any]:
-    """Adds the graphs to `tracer` and proves them. Returns the tile's size and the tokenizer."""
+    """Adds the graphs to `tracer` and compares them with the checkpoint. Returns the tile's size and the tokenizer."""
     processor, tokenizer = checkpoint.processor(ViTImageProcessorPil), checkpoint.processor(CLIPTokenizer)
     model = checkpoint.model(CLIPSegForImageSegmentation)
     tokenizer.model_max_length = model.config.text_config.max_position_embeddings

@@ -1,4 +1,4 @@
-"""Cuts the diffusion models into segments, and proves that these compute what the checkpoint does."""
+"""Cuts the diffusion models into segments, and checks that these compute what the checkpoint does."""
 
 from typing import Any
 
@@ -8,6 +8,7 @@ from diffusers import AutoencoderTiny
 from numpy.typing import NDArray
 
 from whitecap.arrays import CELL
+from whitecap.bundle.graphs import SMALL_DECODER
 from whitecap.checkpoints.diffusion import Diffusion
 from whitecap.checkpoints.hub import Checkpoint
 from whitecap.engines.networks import mismatch
@@ -17,7 +18,6 @@ from whitecap.exporter.eager import Arrays, Tracer
 from whitecap.exporter.layers import use_fast_layers
 from whitecap.exporter.onnx_writer import REFERENCE_EXTENTS
 from whitecap.runtime.diffusion.denoiser import key_tokens, run_segments
-from whitecap.runtime.diffusion.vae import SMALL_DECODER
 
 TOLERANCE = 2e-4  # both sides are fp32 torch, and differ only in the order of their sums
 PROMPTS = ("This image contains a hazy sky, calm water and a red boat.", "", "Covered in white snow.")

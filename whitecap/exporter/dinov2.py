@@ -8,12 +8,13 @@ from PIL import Image
 from torch import Tensor, nn
 from transformers import Dinov2Model
 
+from whitecap.bundle.graphs import CHECKER, CLOSE, WHOLE
 from whitecap.checkpoints.hub import Checkpoint
 from whitecap.exporter.diffusion import require_match
 from whitecap.exporter.eager import Tracer
 from whitecap.exporter.layers import self_attention
-from whitecap.exporter.segments import Segment, Tensors
-from whitecap.runtime.checks.features import CHECKER, CLOSE, WHOLE, checker_inputs
+from whitecap.exporter.segments import Axes, Segment, Tensors
+from whitecap.runtime.checks.features import checker_inputs
 
 MEAN, STD = torch.tensor([0.485, 0.456, 0.406]), torch.tensor([0.229, 0.224, 0.225])  # ImageNet's
 EARLIER_TAP = 2 / 3  # of the layers; those features keep more of a small object than the last do
@@ -31,6 +32,9 @@ class PatchEncoder(Segment):
         # A black image leaves the class token and each patch's position, with the mean taken off.
         whole, close = (embeddings(_normalised(torch.zeros(1, 3, s.height, s.width)))[0] for s in (WHOLE, CLOSE))
         self.class_token, self.positions = nn.Buffer(whole[:1]), nn.Buffer(torch.cat([whole[1:], close[1:]]))
+
+    def dynamic_axes(self, name: str) -> Axes:
+        return {0: "tokens"}
 
     def forward(self, given: Tensors) -> dict[str, Tensor]:
         patches = nn.functional.linear(given["patches"], self.projection)

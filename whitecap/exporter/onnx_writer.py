@@ -13,14 +13,13 @@ import onnx_ir
 import torch
 from numpy.typing import NDArray
 
+from whitecap.bundle.graphs import CLOSE, TOKENS
 from whitecap.engines.graph import Graph, Precision, TensorSpec
 from whitecap.exporter.eager import DTYPES, Trace, call_segment
 from whitecap.exporter.layers import ATTENTION, OPSET
-from whitecap.exporter.segments import Segment
-from whitecap.runtime.checks.features import CLOSE, TOKENS
-from whitecap.runtime.diffusion.denoiser import KEY_TOKENS
+from whitecap.exporter.segments import Axes, Segment
 
-# All different and above 1, so that a traced tensor's shape tells which of its axes vary.
+# Of the reference inputs. Each is above 1, as torch would take an axis of 1 for a fixed one.
 REFERENCE_EXTENTS = {"samples": 2, "branches": 3, "phrases": 5, "tokens": TOKENS[CLOSE], "height": 128, "width": 192}
 REFERENCE_EXTENTS |= {"key_height": 128, "key_width": 192}
 FP16_LIMIT = 65504 / 4  # other inputs than the traced ones need headroom
@@ -37,10 +36,13 @@ def describe(
         name=name,
         precision=precision,
         inputs={
-            key: on_device.get(key) or _spec(key, array, str(array.dtype), on_device=False)
+            key: on_device.get(key) or _spec(segment.dynamic_axes(key), array, str(array.dtype), on_device=False)
             for key, array in trace.inputs.items()
         },
-        outputs={key: _spec(key, array, dtype, segment.on_device) for key, array in trace.outputs.items()},
+        outputs={
+            key: _spec(segment.dynamic_axes(key), array, dtype, segment.on_device)
+            for key, array in trace.outputs.items()
+        },
         proof_extents=REFERENCE_EXTENTS,
     )
 
@@ -79,16 +81,12 @@ def _save(model: Any, graph: Graph, folder: Path) -> None:
     onnx.checker.check_model(folder / graph.onnx_file)
 
 
-def _spec(name: str, array: NDArray[Any], dtype: Any, on_device: bool) -> TensorSpec:
+def _spec(axes: Axes, array: NDArray[Any], dtype: Any, on_device: bool) -> TensorSpec:
+    """The reference extents tell by how much each declared side is reduced."""
     dims: list[int | str] = list(array.shape)
-    dims[0] = next(
-        (row for row in ("samples", "branches", "phrases", "tokens") if REFERENCE_EXTENTS[row] == dims[0]), dims[0]
-    )
-    height, width = REFERENCE_EXTENTS["height"], REFERENCE_EXTENTS["width"]
-    if array.ndim == 4 and array.shape[2] * width == array.shape[3] * height:
-        dims[2:] = f"height/{height // array.shape[2]}", f"width/{width // array.shape[3]}"
-    if name == KEY_TOKENS:  # a grid whose sides vary apart from the picture's
-        dims = [f"key_height/{height // array.shape[0]}", f"key_width/{width // array.shape[1]}"]
+    for axis, symbol in axes.items():
+        is_side = symbol.endswith(("height", "width"))
+        dims[axis] = f"{symbol}/{REFERENCE_EXTENTS[symbol] // array.shape[axis]}" if is_side else symbol
     return TensorSpec(dtype=dtype, dims=tuple(dims), on_device=on_device)
 
 

@@ -47,4 +47,4 @@ def adopt_segmenter(path: Path, folder: Path) -> tuple[FilterSpec, Graph]:
     weights = Path(graph.weights_file).name
     onnx.save(onnx.load(path), folder / graph.onnx_file, save_as_external_data=True, location=weights)
     np.savez(folder / graph.reference_file, image=image, scores=scores)
-    return FilterSpec(tile=Size(shape[3], shape[2]), classes=classes), graph
+    return FilterSpec(tile=Size(shape[3], shape[2]), classes=classes, kind="own"), graph

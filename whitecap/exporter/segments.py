@@ -15,7 +15,11 @@ import torch
 from diffusers.models.embeddings import get_timestep_embedding
 from torch import Tensor, nn
 
+from whitecap.bundle.graphs import CONTROLNET, KEY_TOKENS
+
 Tensors = Mapping[str, Tensor]
+Axes = dict[int, str]  # the symbol of each axis that varies
+PICTURE: Axes = {2: "height", 3: "width"}
 Layer = nn.ModuleList  # a ResNet block, then a transformer where the level has them
 
 
@@ -24,6 +28,29 @@ class Segment(nn.Module):
 
     def forward(self, given: Tensors) -> dict[str, Tensor]:
         raise NotImplementedError
+
+    def dynamic_axes(self, name: str) -> Axes:
+        """Of its input or output `name`."""
+        return {}
+
+
+class DenoiserSegment(Segment):
+    def dynamic_axes(self, name: str) -> Axes:
+        if name in ("timestep", "time", "control_scale"):
+            return {}
+        if name == KEY_TOKENS:
+            return {0: "key_height", 1: "key_width"}
+        if name in ("text", "sample_of_branch"):
+            return {0: "branches"}
+        is_before_the_prompt = name in ("condition", "hint", "latent", "skip_0", "residual_of_skip_0")
+        return {0: "samples" if is_before_the_prompt else "branches"} | PICTURE
+
+
+class VaeSegment(Segment):
+    on_device = False
+
+    def dynamic_axes(self, name: str) -> Axes:
+        return PICTURE
 
 
 class TextEncoder(Segment):
@@ -37,10 +64,8 @@ class TextEncoder(Segment):
         return {"text_embedding": self.encoder(given["token_ids"]).last_hidden_state}
 
 
-class VaeEncoder(Segment):
+class VaeEncoder(VaeSegment):
     """Pixels in -1..1 to the scaled mean of the posterior."""
-
-    on_device = False
 
     def __init__(self, vae: Any) -> None:
         super().__init__()
@@ -51,10 +76,8 @@ class VaeEncoder(Segment):
         return {"latent": self.layers(given["pixels"]).chunk(2, dim=1)[0] * self.scale}
 
 
-class VaeDecoder(Segment):
+class VaeDecoder(VaeSegment):
     """Its pixels are not clamped: on some engines that would turn NaN into a colour."""
-
-    on_device = False
 
     def __init__(self, vae: Any) -> None:
         super().__init__()
@@ -65,7 +88,7 @@ class VaeDecoder(Segment):
         return {"pixels": self.layers(given["latent"] / self.scale)}
 
 
-class ConditionEncoder(Segment):
+class ConditionEncoder(DenoiserSegment):
     def __init__(self, controlnet: Any) -> None:
         super().__init__()
         self.embedding = controlnet.controlnet_cond_embedding
@@ -76,7 +99,7 @@ class ConditionEncoder(Segment):
         return {"hint": self.embedding(condition.flip(1) if self.takes_bgr else condition)}
 
 
-class Stem(Segment):
+class Stem(DenoiserSegment):
     def __init__(self, network: Any) -> None:
         super().__init__()
         self.time_embedding, self.conv_in = network.time_embedding, network.conv_in
@@ -89,7 +112,7 @@ class Stem(Segment):
         return {"time": self.time_embedding(waves.to(hidden.dtype)), "skip_0": hidden}
 
 
-class Down(Segment):
+class Down(DenoiserSegment):
     """Down blocks, from the skip numbered `start`. With `middle` it goes on to the bottom."""
 
     def __init__(self, blocks: Sequence[Any], start: int, middle: Any = None) -> None:
@@ -116,7 +139,7 @@ class Down(Segment):
         return results
 
 
-class Control(Segment):
+class Control(DenoiserSegment):
     """ControlNet: a residual for each of the UNet's skips, and one for its middle."""
 
     def __init__(self, controlnet: Any) -> None:
@@ -135,7 +158,7 @@ class Control(Segment):
         }
 
 
-class Up(Segment):
+class Up(DenoiserSegment):
     """Up layers, each of which takes one skip. `steps` pairs a skip's name with its layers."""
 
     def __init__(self, steps: Sequence[tuple[str, Layer, nn.Module]], takes: str, gives: str, controlled: bool) -> None:
@@ -182,7 +205,7 @@ def denoiser_segments(unet: Any, controlnet: Any | None) -> dict[str, Segment]:
         "unet_tail": outermost[:-1],
         "unet_last": outermost[-1:],
     }
-    segments: dict[str, Segment] = {"control": Control(controlnet)} if controlnet else {}
+    segments: dict[str, Segment] = dict.fromkeys(CONTROLNET.each_step, Control(controlnet)) if controlnet else {}
     segments["unet_stem"] = Stem(unet)
     segments["unet_head"] = Down(unet.down_blocks[:1], 0)
     segments["unet_down"] = Down(unet.down_blocks[1:], len(outermost), unet.mid_block)

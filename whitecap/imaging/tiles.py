@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from whitecap.arrays import CELL, Floats, Photo, Region, Size, resize_photo
+from whitecap.arrays import CELL, Floats, Photo, Region, Size
+from whitecap.imaging.resize import resize_photo
 
 MOST_ENLARGEMENT = 2  # blurrier snow beside sharp trees would teach that blur is snow
 CONTEXT = 32  # pixels around the region that its tiles should show
@@ -35,6 +36,13 @@ class TileGrid:
     def scale(self) -> float:
         return self.scaled.width / self.original.width
 
+    @property
+    def padded_shape(self) -> tuple[int, int]:
+        """Rows and columns: whole cells, and at least one tile."""
+        rows = math.ceil(max(self.scaled.height, self.tile.height) / CELL)
+        columns = math.ceil(max(self.scaled.width, self.tile.width) / CELL)
+        return rows * CELL, columns * CELL
+
     def photo(self, photo: Photo) -> Photo:
         return self._padded(resize_photo(photo, self.scaled))
 
@@ -53,10 +61,20 @@ class TileGrid:
         return [(y, x) for y in rows for x in columns if cells[in_cells((y, x))].any()]
 
     def _padded(self, image: NDArray[np.uint8]) -> NDArray[np.uint8]:
-        more = [
-            (0, -(-max(side, least) // CELL) * CELL - side) for side, least in zip(self.scaled, self.tile, strict=True)
-        ]
-        return np.pad(image, more[::-1] + [(0, 0)] * (image.ndim - 2), "symmetric")
+        rows, columns = self.padded_shape
+        more = [(0, rows - self.scaled.height), (0, columns - self.scaled.width), (0, 0)]
+        return np.pad(image, more[: image.ndim], "symmetric")
+
+
+def best_tile_size(source: Size, sizes: Sequence[Size]) -> Size:
+    """The fewest tiles, then the least enlargement, then the smallest tile."""
+
+    def cost(size: Size) -> tuple[int, float, int]:
+        grid = TileGrid.fitting(source, size)
+        tiles = math.ceil(grid.scaled.width / size.width) * math.ceil(grid.scaled.height / size.height)
+        return tiles, -grid.scale, size.width * size.height
+
+    return min(sizes, key=cost)
 
 
 def in_cells(tile: Tile) -> Tile:

@@ -1,5 +1,6 @@
 """Reads recipes: a built-in name or a TOML file, which need only say what it changes."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, get_args
 
@@ -15,11 +16,15 @@ METHODS: dict[str, type[Recipe]] = {"generate": GenerateRecipe, "repaint": Repai
 Table = dict[str, Any]
 
 
-def load_recipe(name: str | Path, over: Recipe | None = None) -> Recipe:
+def load_recipe(name: str | Path | Mapping[str, Any], over: Recipe | None = None) -> Recipe:
     """The recipe `name`. `over` is a bundle's own recipe, which supplies what that leaves out."""
     # These were chosen for the bundle's weights, so only a user's own file may change them.
     pinned = over.model_dump(include={"sizes", "models", "sampler"}) if over else {}
-    table = _read(name, pinned, ())
+    if isinstance(name, Mapping):
+        table = _extended(_lower_case(name, "that was given"), pinned, ())
+        name = "that was given"
+    else:
+        table = _read(name, pinned, ())
     if over and table.get("method", over.method) != over.method:
         raise WhitecapError(
             f"The recipe {name} has the method '{table['method']}', but the bundle was exported "
@@ -68,19 +73,22 @@ def _read(name: str | Path, pinned: Table, extended_by: tuple[Path, ...]) -> Tab
         table = _lower_case(tomli.loads(path.read_text("utf-8-sig")), path)
     except (tomli.TOMLDecodeError, UnicodeError) as error:
         raise WhitecapError(f"The recipe {path} is not TOML in UTF-8: {error}.") from None
+    return _extended(table | (pinned if str(name).lower() in BUILT_IN else {}), pinned, (*extended_by, path))
+
+
+def _extended(table: Table, pinned: Table, extended_by: tuple[Path, ...]) -> Table:
     parent = table.pop("extends", None)
-    table |= pinned if str(name).lower() in BUILT_IN else {}
-    return _merge(_read(str(parent), pinned, (*extended_by, path)), table) if parent else table
+    return _merge(_read(str(parent), pinned, extended_by), table) if parent else table
 
 
-def _lower_case(table: Table, path: Path) -> Table:
+def _lower_case(table: Mapping[str, Any], path: Path | str) -> Table:
     """Keys, and values that are one of a few words, mean the same in any case."""
     lowered: Table = {}
-    for key, value in ((key.lower(), value) for key, value in table.items()):
+    for key, value in ((str(key).lower(), value) for key, value in table.items()):
         if key in lowered:
             raise WhitecapError(f"The recipe {path} has the key '{key}' twice, in different case.")
         is_word = key in ("method", "solver", "norm") and isinstance(value, str)
-        lowered[key] = _lower_case(value, path) if isinstance(value, dict) else value.lower() if is_word else value
+        lowered[key] = _lower_case(value, path) if isinstance(value, Mapping) else value.lower() if is_word else value
     return lowered
 
 

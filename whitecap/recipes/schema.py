@@ -1,6 +1,6 @@
 """What a recipe may say. The values themselves live in the TOML files beside this one."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_serializer, model_validator
 
@@ -11,6 +11,9 @@ Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Phrase = Annotated[str, Field(min_length=1)]
 Phrases = Annotated[tuple[Phrase, ...], Field(min_length=1)]
 SizeText = Annotated[str, AfterValidator(lambda text: str(Size.parse(text)))]
+
+WATERS = ("water", "sea", "river", "lake")  # ADE20K classes
+SMALL_WIDTH = 1 / 16  # of the image; a narrower object is small
 
 
 class Section(BaseModel):
@@ -57,8 +60,8 @@ class Annealing(Section):
 
 class Condition(Section):
     afloat: tuple[Phrase, ...]
-    waters: tuple[Phrase, ...]
-    small_object_width: Share
+    waters: tuple[Phrase, ...] = WATERS
+    small_object_width: Share = SMALL_WIDTH
 
 
 class Prompt(Section):
@@ -131,6 +134,18 @@ class GenerateRecipe(_Recipe):
     prompt: Prompt
     check: GenerateCheck
 
+    @property
+    def waters(self) -> tuple[str, ...]:
+        return self.condition.waters
+
+    @property
+    def small_width(self) -> float:
+        return self.condition.small_object_width
+
+    @property
+    def obstacle_words(self) -> tuple[str, ...]:
+        return self.check.obstacles
+
 
 class RepaintRecipe(_Recipe):
     method: Literal["repaint"]
@@ -138,6 +153,17 @@ class RepaintRecipe(_Recipe):
     filter: Filter
     check: Check
     landscape: Landscape | None = None
+
+    waters: ClassVar[tuple[str, ...]] = WATERS
+    small_width: ClassVar[float] = SMALL_WIDTH
+
+    @property
+    def obstacle_words(self) -> tuple[str, ...]:
+        return self.filter.obstacles
+
+    @property
+    def prompts(self) -> list[str]:
+        return [prompt for section in self.passes for prompt in (section.prompt, section.negative)]
 
     @property
     def passes(self) -> list[Surface | Landscape]:

@@ -9,10 +9,11 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from whitecap.arrays import Mask, Photo, Size, resize_mask
+from whitecap.arrays import Mask, Photo, Size
 from whitecap.datasets.classes import ClassTable, Colour
 from whitecap.datasets.records import Record
 from whitecap.datasets.sample import Sample
+from whitecap.imaging.resize import resize_mask
 
 FILE = ".previews.jsonl"
 MOST = 120  # kept ones, and as many rejected; this bounds the report's size
@@ -31,17 +32,22 @@ class Previews:
         for class_id, colour in overlay_colours(table).items():
             self._colours[class_id] = colour
 
-    def add(self, sample: Sample, source: Photo | None) -> None:
-        kept = [(sample.image, sample.mask, None)] if sample.image is not None and sample.mask is not None else []
-        for index, (image, mask, reason) in enumerate([*sample.rejected, *kept]):
-            if self._counts[reason is None] < MOST:
-                self._counts[reason is None] += 1
-                preview = {
-                    "name": sample.name,
-                    "index": index,
-                    "reason": reason,
-                    "jpeg": self._strip(source, image, mask),
-                }
+    def render(self, sample: Sample, source: Photo | None) -> list[Record]:
+        """Those that there may still be room for. Any thread may call it."""
+        pictures: list[tuple[Photo, Mask, str | None]] = list(sample.rejected)
+        if sample.image is not None and sample.mask is not None:
+            pictures.append((sample.image, sample.mask, None))
+        return [
+            {"name": sample.name, "index": index, "reason": reason, "jpeg": self._strip(source, image, mask)}
+            for index, (image, mask, reason) in enumerate(pictures)
+            if self._counts[reason is None] < MOST
+        ]
+
+    def add(self, previews: list[Record]) -> None:
+        for preview in previews:
+            is_kept = preview["reason"] is None
+            if self._counts[is_kept] < MOST:
+                self._counts[is_kept] += 1
                 with self._path.open("a") as file:
                     file.write("\n" + json.dumps(preview))  # first, to close a line that a kill tore
 

@@ -1,6 +1,7 @@
 """`finetune`: trains a ControlNet on a user's pairs, with the plain class list as the prompt."""
 
 import hashlib
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -17,11 +18,13 @@ from whitecap.checkpoints.diffusion import Diffusion, load_diffusion
 from whitecap.checkpoints.hub import quieten_libraries
 from whitecap.datasets.class_files import classes_csv
 from whitecap.datasets.dataset import Dataset
+from whitecap.datasets.stats import SourceStats
 from whitecap.errors import WhitecapError
-from whitecap.files import partial_path, whole_file, write_whole
+from whitecap.files import partial_path, write_whole
 from whitecap.progress import Progress
 from whitecap.recipes.schema import GenerateRecipe, Models, Sampler
 from whitecap.runtime.diffusion.vae import to_photo
+from whitecap.training.loop import Checkpoints, RateSchedule, train
 from whitecap.training.training_set import Batch, TrainingSet, usable_pairs
 
 STATE_FILE = "training-state.pt"
@@ -33,12 +36,12 @@ SAMPLE_PICTURES = 4
 
 @dataclass(frozen=True)
 class Training:
-    steps: int = 5000
-    batch_size: int = 4
-    learning_rate: float = 1e-5
-    save_every: int = 500
-    low_memory: bool = False
-    seed: int = 0
+    steps: int
+    batch_size: int
+    learning_rate: float
+    save_every: int
+    low_memory: bool
+    seed: int
 
     def __post_init__(self) -> None:
         if min(self.steps, self.batch_size, self.save_every, self.learning_rate, self.seed + 1) <= 0:
@@ -46,51 +49,54 @@ class Training:
                 "Steps, batch size, learning rate and --save-every must be above 0, and the seed not below."
             )
 
-    def rate(self, step: int) -> float:
-        rising, falling = step / self.steps / WARM_UP, (1 - (step - 1) / self.steps) / COOL_DOWN
-        return self.learning_rate * min(rising, 1, falling)
-
 
 def finetune_controlnet(
     recipe: GenerateRecipe, models: Models, dataset: Dataset, out: Path, training: Training, progress: Progress
 ) -> dict[int, float]:
     quieten_libraries()
-    table = dataset.ready_classes()
-    surveys = usable_pairs(dataset)
-    identity = asdict(training) | {"steps": None, "save_every": None, "models": models.model_dump_json()}
-    identity |= {"sizes": list(recipe.sizes), "classes": classes_csv(table)}
-    identity["dataset"] = hashlib.sha256("".join(one.digest for one in surveys).encode()).hexdigest()
-    state = _stored_state(out, identity)
-
+    pairs = usable_pairs(dataset)
+    checkpoints = Checkpoints(
+        out / STATE_FILE, training.save_every, _identity(recipe, models, dataset, pairs, training)
+    )
+    if not checkpoints.stored():
+        _require_empty(out)
     accelerator = Accelerator(mixed_precision=_mixed_precision())
     diffusion = load_diffusion(recipe.method, models)
-    data = TrainingSet(surveys, dataset, recipe, diffusion, accelerator.device, progress)
-    trainer = Trainer(diffusion, data, training, accelerator)
-    losses: dict[int, float] = trainer.restore(state) if state else {0: trainer.held_out_loss()}
-    for step in range(max(losses) + 1, training.steps + 1):
-        trainer.step(step)
-        if accelerator.is_main_process:
-            progress("Training", step, training.steps)
-        if step % training.save_every == 0 or step == training.steps:
-            losses[step] = trainer.held_out_loss()
-            if not np.isfinite(losses[step]):
-                raise WhitecapError(f"The loss is not finite at step {step}. Start again at a lower --learning-rate.")
-            if accelerator.is_main_process:
-                (out / "samples").mkdir(parents=True, exist_ok=True)
-                with whole_file(out / STATE_FILE) as file:
-                    torch.save({"identity": identity, "losses": losses, **trainer.state()}, file)
-                trainer.sample_sheet(recipe.sampler).save(out / "samples" / f"step-{step:06d}.png")
+    data = TrainingSet(pairs, dataset, recipe, diffusion, accelerator.device, progress)
+    objective = DiffusionLoss(diffusion, data, training, accelerator)
+
+    def validate(step: int) -> float:
+        loss = objective.held_out_loss()
+        if step > 0 and accelerator.is_main_process and np.isfinite(loss):
+            (out / "samples").mkdir(parents=True, exist_ok=True)
+            objective.sample_sheet(recipe.sampler).save(out / "samples" / f"step-{step:06d}.png")
+        return loss
+
+    controlnet = objective.controlnet
+    if training.low_memory:  # Adafactor keeps no copy of the weights
+        optimiser = Adafactor(
+            controlnet.parameters(), training.learning_rate, scale_parameter=False, relative_step=False
+        )
+    else:
+        optimiser = torch.optim.AdamW(controlnet.parameters(), training.learning_rate, fused=True)
+    schedule = RateSchedule(training.steps, training.learning_rate, WARM_UP, COOL_DOWN)
+    history = train(controlnet, optimiser, objective.losses, validate, schedule, checkpoints, accelerator, progress)
     if accelerator.is_main_process:
         # The palette first: weights without one would be taken to know ADE20K's colours.
         write_whole(out / PALETTE_FILE, data.palette.model_dump_json(indent=1).encode())
-        trainer.controlnet.save_pretrained(out)
+        controlnet.save_pretrained(out)
     accelerator.end_training()
-    return losses
+    return history
 
 
-class Trainer:
+class DiffusionLoss:
+    """ControlNet's plain objective, through the frozen UNet."""
+
     def __init__(self, models: Diffusion, data: TrainingSet, training: Training, accelerator: Any) -> None:
-        self._models, self._data, self._training, self._accelerator = models, data, training, accelerator
+        self._models = models
+        self._data = data
+        self._training = training
+        self._accelerator = accelerator
         self._noising: Any = DDIMScheduler(**models.noise_schedule.model_dump(exclude_none=True), clip_sample=False)
         # The last pairs, as a block: neighbouring frames show one scene, so a random choice would leak.
         held_out = min(max(round(HELD_OUT_SHARE * len(data.pairs)), 1), MOST_HELD_OUT)
@@ -103,35 +109,15 @@ class Trainer:
         if accelerator.device.type == "cuda":
             self.controlnet.enable_gradient_checkpointing()
             models.unet.enable_gradient_checkpointing()
-        weights, rate = self.controlnet.parameters(), training.learning_rate
-        optimiser = (
-            Adafactor(weights, rate, scale_parameter=False, relative_step=False)  # keeps no copy of the weights
-            if training.low_memory
-            else torch.optim.AdamW(weights, rate, fused=True)
-        )
-        self._wrapped, self._optimiser = accelerator.prepare(self.controlnet, optimiser)
 
-    def state(self) -> dict[str, Any]:
-        return {"weights": self.controlnet.state_dict(), "optimiser": self._optimiser.state_dict()}
-
-    def restore(self, state: dict[str, Any]) -> dict[int, float]:
-        self.controlnet.load_state_dict(state["weights"])
-        self._optimiser.load_state_dict(state["optimiser"])
-        return dict(state["losses"])
-
-    def step(self, number: int) -> None:
-        """Its draws depend only on the seed and its number, so a resumed training repeats an unbroken one."""
+    def losses(self, controlnet: Any, step: int) -> Iterator[torch.Tensor]:
         size = self._training.batch_size
-        rng = np.random.default_rng([self._training.seed, number, self._accelerator.process_index])
+        rng = np.random.default_rng([self._training.seed, step, self._accelerator.process_index])
         rows = rng.integers(self._first_held_out, size=size)
         levels = (np.arange(size) + rng.random(size)) / size  # spread over the noise range, for a steadier loss
         for part in np.array_split(np.arange(size), size if self._training.low_memory else 1):
             batch = self._data.batch(rows[part].tolist(), (rng.random(len(part)) < PROMPT_DROPOUT).tolist())
-            self._accelerator.backward(self._loss(self._wrapped, batch, levels[part], rng) * len(part) / size)
-        self._accelerator.clip_grad_norm_(self._wrapped.parameters(), 1.0)
-        self._optimiser.param_groups[0]["lr"] = self._training.rate(number)
-        self._optimiser.step()
-        self._optimiser.zero_grad()
+            yield self._loss(controlnet, batch, levels[part], rng) * len(part) / size
 
     @torch.no_grad()
     def held_out_loss(self) -> float:
@@ -189,13 +175,21 @@ def _mixed_precision() -> str:
     return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
 
 
-def _stored_state(out: Path, identity: dict[str, Any]) -> dict[str, Any] | None:
-    if not (out / STATE_FILE).exists():
-        ours = {"samples", partial_path(out / STATE_FILE).name}  # what a kill during the first save leaves
-        if out.is_file() or any(path.name not in ours for path in out.glob("*")):
-            raise WhitecapError(f"{out} holds other files. Choose a new or empty folder for the ControlNet.")
-        return None
-    state: dict[str, Any] = torch.load(out / STATE_FILE, map_location="cpu", weights_only=True)
-    if differing := [key for key, value in identity.items() if state["identity"].get(key) != value]:
-        raise WhitecapError(f"{out} holds a training that differs in its {differing[0]}. Choose another folder.")
-    return state
+def _identity(
+    recipe: GenerateRecipe, models: Models, dataset: Dataset, pairs: list[SourceStats], training: Training
+) -> dict[str, Any]:
+    digests = "".join(pair.source.digest() for pair in pairs)
+    return asdict(training) | {
+        "steps": None,
+        "save_every": None,
+        "models": models.model_dump_json(),
+        "sizes": list(recipe.sizes),
+        "classes": classes_csv(dataset.ready_classes()),
+        "dataset": hashlib.sha256(digests.encode()).hexdigest(),
+    }
+
+
+def _require_empty(out: Path) -> None:
+    ours = {"samples", partial_path(out / STATE_FILE).name}  # what a kill during the first save leaves
+    if out.is_file() or any(path.name not in ours for path in out.glob("*")):
+        raise WhitecapError(f"{out} holds other files. Choose a new or empty folder for the ControlNet.")

@@ -14,13 +14,14 @@ from torch.nn import functional
 from whitecap.arrays import CELL, Size
 from whitecap.bundle.palette import Palette, colour_for
 from whitecap.checkpoints.diffusion import Diffusion
+from whitecap.datasets.classes import DRAWN_ROLES
 from whitecap.datasets.dataset import Dataset
-from whitecap.datasets.stats import SourceStats, survey
+from whitecap.datasets.stats import SourceStats, StatsReader
 from whitecap.errors import WhitecapError
 from whitecap.progress import Progress, track
 from whitecap.recipes.schema import GenerateRecipe
 from whitecap.runtime.diffusion.vae import to_signed
-from whitecap.runtime.generate.composite import DRAWN_ROLES, lay_out, nearest_in_aspect
+from whitecap.runtime.generate.composite import nearest_in_aspect, split_mask
 from whitecap.runtime.generate.prompts import class_list
 
 
@@ -42,11 +43,11 @@ class Batch:
 
 def usable_pairs(dataset: Dataset) -> list[SourceStats]:
     """Read before any model is, so that a bad file stops the training at once."""
-    surveys = survey(dataset, [source for source in dataset.sources if source.photo is not None])
-    if fault := next((one.fault for one in surveys if one.fault), None):
+    stats = list(StatsReader(dataset)([source for source in dataset.sources if source.photo is not None]))
+    if fault := next((one.fault for one in stats if one.fault), None):
         raise fault
     drawn = {one.id for one in dataset.ready_classes().with_role(*DRAWN_ROLES)}
-    usable = [one for one in surveys if one.class_ids & drawn]
+    usable = [one for one in stats if one.class_ids & drawn]
     if len(usable) < 2:
         raise WhitecapError(f"Fine-tuning needs at least two masks with photos, and found {len(usable)}.")
     return usable
@@ -56,7 +57,7 @@ class TrainingSet:
     @torch.no_grad()
     def __init__(
         self,
-        surveys: Sequence[SourceStats],
+        stats: Sequence[SourceStats],
         dataset: Dataset,
         recipe: GenerateRecipe,
         models: Diffusion,
@@ -64,9 +65,9 @@ class TrainingSet:
         progress: Progress,
     ) -> None:
         table = dataset.ready_classes()
-        ((usual, _),) = Counter(one.size for one in surveys).most_common(1)
+        ((usual, _),) = Counter(one.size for one in stats).most_common(1)
         size = nearest_in_aspect(usual, [*map(Size.parse, recipe.sizes)])
-        present = frozenset[int]().union(*(one.class_ids for one in surveys))
+        present = frozenset[int]().union(*(one.class_ids for one in stats))
         drawn = [one for one in table.with_role(*DRAWN_ROLES) if one.id in present]
         self.palette, self._device = Palette.for_classes(drawn), device
         self._colours = torch.zeros(256, 3, device=device)
@@ -74,14 +75,14 @@ class TrainingSet:
             self._colours[one.id] = torch.tensor(colour_for(one, None, self.palette)) / 255
 
         vae, self.pairs = models.vae.to(device), list[Pair]()
-        for found in track(surveys, "Encoding photos", progress):
+        for found in track(stats, "Encoding photos", progress):
             # Small objects stay in the condition, since they are in the photo.
-            layout = lay_out(dataset.read_mask(found.source), dataset.read_photo(found.source), table, size, 0)
-            assert layout.photo is not None
-            pixels = torch.from_numpy(to_signed(layout.photo))[None].to(device)
+            composite = split_mask(dataset.read_mask(found.source), dataset.read_photo(found.source), table, size, 0)
+            assert composite.photo is not None
+            pixels = torch.from_numpy(to_signed(composite.photo))[None].to(device)
             latent = vae.encode(pixels).latent_dist.mean[0].cpu() * vae.config.scaling_factor
-            weight = 1 - functional.max_pool2d(torch.from_numpy(layout.kept)[None].float(), CELL)
-            Image.fromarray(layout.scene()).save(png := io.BytesIO(), "PNG")
+            weight = 1 - functional.max_pool2d(torch.from_numpy(composite.kept)[None].float(), CELL)
+            Image.fromarray(composite.scene).save(png := io.BytesIO(), "PNG")
             prompt = class_list((one for one in drawn if one.id in found.class_ids), recipe.prompt)
             self.pairs.append(Pair(latent, weight, png.getvalue(), prompt))
         vae.cpu()

@@ -1,20 +1,16 @@
-"""DINOv2's patch features of a whole picture, or of a close look at part of it."""
+"""DINOv2's patch features of a whole picture, or of close looks at parts of it."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
 
-from whitecap.arrays import Floats, Mask, Size, resize_mask
-from whitecap.engines.networks import Runner
+from whitecap.arrays import Floats, Mask, Size
+from whitecap.bundle.graphs import CHECKER, CLOSE, FIRST_POSITION, PATCH, TOKENS, WHOLE
+from whitecap.engines.networks import Networks
+from whitecap.imaging.resize import resize_mask
 from whitecap.runtime.diffusion.vae import finite
-
-CHECKER = "checker"  # the graph
-PATCH = 14  # pixels
-WHOLE, CLOSE = Size(518, 392), Size(140, 140)
-# One graph serves both views: it takes patches, and each one's row in a table of positions.
-TOKENS = {size: size.width * size.height // PATCH**2 for size in (WHOLE, CLOSE)}
-FIRST_POSITION = {WHOLE: 0, CLOSE: TOKENS[WHOLE]}
 
 
 class Window(NamedTuple):
@@ -27,7 +23,8 @@ class Window(NamedTuple):
     @classmethod
     def around(cls, y: float, x: float, side: float) -> "Window":
         side = min(round(side), WHOLE.height)
-        left, top = (int(np.clip(round(at - side / 2), 0, end - side)) for at, end in zip((x, y), WHOLE, strict=True))
+        left = min(max(round(x - side / 2), 0), WHOLE.width - side)
+        top = min(max(round(y - side / 2), 0), WHOLE.height - side)
         return cls(left, top, side)
 
     @property
@@ -36,15 +33,14 @@ class Window(NamedTuple):
 
 
 def view(picture: Image.Image, window: Window | None, size: Size) -> Image.Image:
-    """A window is cut from the picture at its own resolution."""
+    """A window is cut from the picture at its own resolution. None is the whole picture."""
     if window is None:
         return picture.resize(size, Image.Resampling.BICUBIC)
-    x, y = picture.width / WHOLE.width, picture.height / WHOLE.height
-    right, bottom = (
-        min((window.left + window.side) * x, picture.width),
-        min((window.top + window.side) * y, picture.height),
-    )
-    return picture.resize(size, Image.Resampling.BICUBIC, (window.left * x, window.top * y, right, bottom))
+    x_scale = picture.width / WHOLE.width
+    y_scale = picture.height / WHOLE.height
+    right = min((window.left + window.side) * x_scale, picture.width)
+    bottom = min((window.top + window.side) * y_scale, picture.height)
+    return picture.resize(size, Image.Resampling.BICUBIC, (window.left * x_scale, window.top * y_scale, right, bottom))
 
 
 def checker_inputs(image: Image.Image) -> dict[str, np.ndarray]:
@@ -54,12 +50,19 @@ def checker_inputs(image: Image.Image) -> dict[str, np.ndarray]:
     return {"patches": patches, "position_index": np.arange(TOKENS[size], dtype=np.int32) + FIRST_POSITION[size]}
 
 
-def patch_features(run: Runner, picture: Image.Image, window: Window | None = None) -> Floats:
+def whole_features(networks: Networks, picture: Image.Image) -> Floats:
     """(rows, columns, width)"""
-    size = CLOSE if window else WHOLE
-    features = run(CHECKER, **checker_inputs(view(picture, window, size)))["patch_features"]
-    return finite(features, "checker's output").reshape(size.height // PATCH, size.width // PATCH, -1)
+    return _features(networks, [view(picture, None, WHOLE)], WHOLE)[0]
+
+
+def close_features(networks: Networks, picture: Image.Image, windows: Sequence[Window]) -> list[Floats]:
+    return _features(networks, [view(picture, window, CLOSE) for window in windows], CLOSE)
 
 
 def on_grid(mask: Mask) -> Mask:
     return resize_mask(mask, WHOLE)
+
+
+def _features(networks: Networks, views: Sequence[Image.Image], size: Size) -> list[Floats]:
+    rows = [networks(CHECKER, **checker_inputs(one))["patch_features"] for one in views]
+    return [finite(one, "checker's output").reshape(size.height // PATCH, size.width // PATCH, -1) for one in rows]

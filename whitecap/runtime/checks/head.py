@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import softmax
 
-from whitecap.arrays import Floats, Mask, Size, resize_mask
+from whitecap.arrays import Floats, Mask, Size
+from whitecap.imaging.resize import resize_mask
 
 PARTS = 2  # along each side of a patch
 HIDDEN = 96

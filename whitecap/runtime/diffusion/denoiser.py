@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from whitecap.arrays import CELL, Floats
+from whitecap.bundle.graphs import KEY_TOKENS, POOLING, Conditioner
 from whitecap.engines.base import Tensor
 from whitecap.engines.graph import Graph, Shape, TensorSpec
 from whitecap.engines.networks import Networks, Runner
@@ -15,8 +16,6 @@ from whitecap.runtime.diffusion.schedulers import Step
 
 # The UNet's outermost way from latent to prediction. What feeds it from deeper down changes slowly.
 SHALLOW = ("unet_stem", "unet_last")
-KEY_TOKENS = "key_tokens"  # an input that bundles of format 1 lack
-POOLING = 2  # along each side
 
 
 def key_tokens(grid: Shape, pooled: bool) -> NDArray[np.int32]:
@@ -36,21 +35,29 @@ def run_segments(run: Runner, segments: Iterable[str], given: Mapping[str, Tenso
     return tensors
 
 
+def run_conditioner(networks: Networks, conditioner: Conditioner, conditions: Floats) -> dict[str, Tensor]:
+    """The results of its graphs that run once, kept on the device for every step."""
+    with networks.exclusive():
+        tensors = run_segments(networks, conditioner.once, {"condition": conditions})
+        return {name: networks.engine.keep(tensor) for name, tensor in tensors.items() if name != "condition"}
+
+
 class Denoiser:
     """For one batch of latents, step after step. `fixed` holds what stays the same throughout.
 
-    All segments run at every `plan.refresh`-th call, and in between only the shallow ones. If other
-    denoisers take turns with this one, it must be `interleaved`: they overwrite the device's buffers.
+    All segments run once in each cache interval. In between, the shallow ones reuse the deep ones' features.
     """
 
-    def __init__(
-        self, networks: Networks, segments: Iterable[str], plan: Plan, interleaved: bool = False, **fixed: Tensor
-    ) -> None:
-        self._networks, self._segments, self._fixed = networks, tuple(segments), fixed
-        self._refresh, self._pooled, self._interleaved = plan.refresh, plan.pooled, interleaved
+    def __init__(self, networks: Networks, segments: Iterable[str], plan: Plan, **fixed: Tensor) -> None:
+        self._networks = networks
+        self._segments = tuple(segments)
+        self._fixed = fixed
+        self._cache_interval = plan.refresh
+        self._pooled = plan.pooled
         self._keys = key_spec(networks.graphs.values())
-        self._deep: dict[str, Tensor] = {}
-        self._rows = self._age = 0  # of the deep features: branches, and calls served
+        self._cache: dict[str, Tensor] = {}
+        self._cached_branches = 0
+        self._cache_age = 0  # calls
 
     def __call__(self, latent: Floats, text: Floats, step: Step, control_scale: float = 1.0) -> Floats:
         """`text` is (branches, samples, 77, width), and the result (branches, samples, 4, h, w)."""
@@ -58,25 +65,28 @@ class Denoiser:
         given = self._fixed | {
             "latent": latent,
             "text": text.reshape(-1, *text.shape[2:]),
-            "sample_of_branch": np.tile(np.arange(samples), branches),
-            "timestep": np.array([step.timestep]),
-            "control_scale": np.array([control_scale]),
+            "sample_of_branch": np.tile(np.arange(samples, dtype=np.int32), branches),
+            "timestep": np.array([step.timestep], np.float32),
+            "control_scale": np.array([control_scale], np.float32),
         }
         if self._keys:
             grid = self._keys.shape({"key_height": CELL * latent.shape[2], "key_width": CELL * latent.shape[3]})
             given[KEY_TOKENS] = key_tokens(grid, self._pooled)
-        if branches == self._rows and self._age < self._refresh:
-            tensors = run_segments(self._networks, SHALLOW, self._deep | given)
-        else:
-            tensors = run_segments(self._networks, self._segments, given)
-            self._deep, self._rows, self._age = self._reusable(tensors) if self._refresh > 1 else {}, branches, 0
-        self._age += 1
+        with self._networks.exclusive():
+            if branches == self._cached_branches and self._cache_age < self._cache_interval:
+                tensors = run_segments(self._networks, SHALLOW, self._cache | given)
+            else:
+                tensors = run_segments(self._networks, self._segments, given)
+                self._refill_cache(tensors, branches)
+        self._cache_age += 1
         prediction: Floats = tensors["prediction"]
         return prediction.reshape(branches, samples, *prediction.shape[1:])
 
-    def _reusable(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        stem, last = (self._networks.graphs[name] for name in SHALLOW)
-        names = [name for name, spec in last.inputs.items() if spec.on_device and name not in stem.outputs]
-        return {
-            name: self._networks.engine.fetch(tensors[name]) if self._interleaved else tensors[name] for name in names
-        }
+    def _refill_cache(self, tensors: Mapping[str, Tensor], branches: int) -> None:
+        self._cache.clear()  # first, so that its buffers are used again
+        self._cached_branches = branches
+        self._cache_age = 0
+        if self._cache_interval > 1:
+            stem, last = (self._networks.graphs[name] for name in SHALLOW)
+            deep = [name for name, spec in last.inputs.items() if spec.on_device and name not in stem.outputs]
+            self._cache = {name: self._networks.engine.keep(tensors[name]) for name in deep}

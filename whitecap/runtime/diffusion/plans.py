@@ -8,9 +8,10 @@ from typing import Literal
 import tomli
 from pydantic import Field
 
+from whitecap.bundle.noise_schedule import NoiseSchedule
 from whitecap.errors import WhitecapError, did_you_mean
 from whitecap.recipes.schema import Sampler, Section, Share
-from whitecap.runtime.diffusion.schedulers import NoiseSchedule, Solver, Step, steps_of
+from whitecap.runtime.diffusion.schedulers import Solver, Step, steps_of
 
 # Shortcuts that go with any plan, as in `steps-10+small+int8`, and the key that each sets.
 ADD_ONS = {"small": "small_decoder", "pooled": "pooled", "int8": "int8"}
@@ -34,12 +35,12 @@ class Plan(Section):
         new = [name for name, key in ADD_ONS.items() if name in add_ons and not getattr(self, key)]
         return self.model_copy(update={"name": "+".join([self.name, *new])} | {ADD_ONS[name]: True for name in new})
 
-    def schedule(self, sampler: Sampler, noise: NoiseSchedule) -> "Schedule":
-        solver, count = self.solver or sampler.solver, min(self.steps or sampler.steps, sampler.steps)
+    def schedule(self, sampler: Sampler, noise: NoiseSchedule, batch_size: int = 1) -> "Schedule":
+        solver = self.solver or sampler.solver
+        count = min(self.steps or sampler.steps, sampler.steps)
         noise = noise.model_copy(update={"timestep_spacing": self.spacing or noise.timestep_spacing})
-        return Schedule(
-            self, steps_of(noise, solver, count), sampler.guidance, round(self.guidance * count), noise, solver
-        )
+        steps = steps_of(noise, solver, count)
+        return Schedule(self, steps, sampler.guidance, round(self.guidance * count), noise, solver, batch_size)
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ class Schedule:
     guided_steps: int
     noise: NoiseSchedule
     solver_name: str
-    batch_size: int = 1  # latents in one denoiser call
+    batch_size: int  # latents in one denoiser call
 
     def is_guided(self, step: Step) -> bool:
         return step.index < self.guided_steps

@@ -1,5 +1,6 @@
-"""Prompts to token ids, with the checkpoint's own tokenizer. A prompt is never cut."""
+"""Prompts to token ids and embeddings, with the checkpoint's own tokenizer. A prompt is never cut."""
 
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
@@ -7,6 +8,8 @@ import numpy as np
 import tokenizers
 from numpy.typing import NDArray
 
+from whitecap.arrays import Floats
+from whitecap.engines.networks import Runner
 from whitecap.errors import WhitecapError
 
 TEXT_TOKENIZER = "tokenizers/text.json"
@@ -31,3 +34,8 @@ class Tokenizer:
                 f"Shorten the recipe's words or the class table's nouns: \"{prompt}\""
             )
         return np.array([ids], np.int32)
+
+
+def embed(run: Runner, tokenizer: Tokenizer, prompts: Sequence[str]) -> Floats:
+    """(prompts, limit, width)"""
+    return np.concatenate([run("text_encoder", token_ids=tokenizer(prompt))["text_embedding"] for prompt in prompts])

@@ -3,10 +3,9 @@
 import numpy as np
 
 from whitecap.arrays import Floats, Photo
+from whitecap.bundle.graphs import SMALL_DECODER
 from whitecap.engines.networks import Runner
 from whitecap.errors import WhitecapError
-
-SMALL_DECODER = "vae_small_decoder"
 
 
 class NotFiniteError(WhitecapError):
@@ -21,7 +20,7 @@ def finite(values: Floats, subject: str) -> Floats:
 
 def to_signed(photo: Photo) -> Floats:
     """(H, W, 3) bytes to (3, H, W) in -1..1."""
-    return photo.transpose(2, 0, 1) / np.float32(127.5) - 1
+    return np.ascontiguousarray(photo.transpose(2, 0, 1)) / np.float32(127.5) - 1
 
 
 def to_photo(pixels: Floats) -> Photo:

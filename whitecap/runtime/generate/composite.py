@@ -1,19 +1,19 @@
 """Splits a mask into what the generator draws and what is carried over from the source photo."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy import ndimage
 
-from whitecap.arrays import CELL, Mask, Photo, Region, Size, nearest_indices, resize_photo
-from whitecap.datasets.classes import ClassTable
+from whitecap.arrays import CELL, Mask, Photo, Region, Size
+from whitecap.datasets.classes import DRAWN_ROLES, ClassTable
+from whitecap.imaging.regions import Part, connected_parts, grown
+from whitecap.imaging.resize import nearest_indices, resize_mask, resize_photo
 
-DRAWN_ROLES = ("scene", "object", "ground", "vegetation")
-EIGHT_NEIGHBOURS = np.ones((3, 3), bool)
 SURROUND = 6  # pixels around a pasted object whose tone it is matched to
 BLACK_LEVEL = 16  # keeps the ratio of two dark tones within reason
-Box = tuple[slice, ...]
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,7 @@ class Composite:
     photo: Photo | None
     objects: dict[str, int]  # how many are drawn, pasted and ignored
 
+    @cached_property
     def scene(self) -> Mask:
         """The classes to draw. Every other pixel takes the nearest of them."""
         if self.drawn.all():
@@ -37,12 +38,13 @@ class Composite:
     def compose(self, generated: Photo) -> Photo:
         if self.photo is None:
             return generated
-        image = np.where(self.kept[..., None], self.photo, generated)
+        image = generated.copy()
+        image[self.kept] = self.photo[self.kept]
         for number, box in enumerate(ndimage.find_objects(self.small), 1):
             if box:
                 around = grown(box, SURROUND)
-                own, surround = self.small[around] == number, self.drawn[around]
-                image[around][own] = _in_tone(self.photo[around], image[around], surround)[own]
+                own = self.small[around] == number
+                image[around][own] = _in_tone(self.photo[around], image[around], self.drawn[around])[own]
         return image
 
 
@@ -50,59 +52,61 @@ def nearest_in_aspect(source: Size, sizes: list[Size]) -> Size:
     return min(sizes, key=lambda size: abs(np.log(size.width / size.height * source.height / source.width)))
 
 
-def lay_out(mask: Mask, photo: Photo | None, table: ClassTable, size: Size, small_width: float) -> Composite:
-    grid = np.ix_(nearest_indices(mask.shape[0], size.height), nearest_indices(mask.shape[1], size.width))
-    small_at_source, large_count = _small_objects(mask, table, size, small_width)
-    label, small = mask[grid], small_at_source[grid]
-    # Interpolation would thin a small object's colour with the water around it.
-    pixels = None if photo is None else np.where(small[..., None], photo[grid], resize_photo(photo, size))
-    boxes = ndimage.find_objects(small_at_source)
-    for number in np.setdiff1d(np.arange(1, len(boxes) + 1), small):  # fell between the samples
-        y, x = _central_pixel(small_at_source[boxes[number - 1]] == number, boxes[number - 1])
-        target = y * size.height // mask.shape[0], x * size.width // mask.shape[1]
-        label[target], small[target] = mask[y, x], number
-        if pixels is not None and photo is not None:
-            pixels[target] = photo[y, x]
+def split_mask(mask: Mask, photo: Photo | None, table: ClassTable, size: Size, small_width: float) -> Composite:
+    small_parts, large_count = _small_objects(mask, table, size, small_width)
+    label = resize_mask(mask, size)
+    pixels = None if photo is None else resize_photo(photo, size).copy()
+    small = np.zeros(label.shape, np.int32)
+    for number, part in enumerate(small_parts, 1):
+        at_source, at_size = _sampled_pixels(part, Size.of(mask), size)
+        label[at_size] = mask[at_source]
+        small[at_size] = number
+        if pixels is not None and photo is not None:  # interpolation would thin its colour with the water's
+            pixels[at_size] = photo[at_source]
 
-    drawn, kept = table.where(label, *DRAWN_ROLES) & (small == 0), table.where(label, "keep")
+    drawn = table.where(label, *DRAWN_ROLES) & (small == 0)
+    kept = table.where(label, "keep")
     if photo is None:
         label[kept] = table.ignore_id
         for box in filter(None, ndimage.find_objects(small)):
-            label[box], drawn[box] = table.ignore_id, False
-    pasted = 0 if photo is None else len(boxes)
-    objects = {"drawn": large_count, "pasted": pasted, "ignored": len(boxes) - pasted}
-    return Composite(label, drawn, kept, small * (photo is not None), pixels, objects)
+            label[box] = table.ignore_id
+            drawn[box] = False
+        small[:] = 0
+    pasted = 0 if photo is None else len(small_parts)
+    objects = {"drawn": large_count, "pasted": pasted, "ignored": len(small_parts) - pasted}
+    return Composite(label, drawn, kept, small, pixels, objects)
 
 
-def grown(box: Box, margin: int) -> Box:
-    rows, columns = (slice(max(side.start - margin, 0), side.stop + margin) for side in box)
-    return rows, columns
-
-
-def _small_objects(mask: Mask, table: ClassTable, size: Size, small_width: float) -> tuple[NDArray[np.int32], int]:
+def _small_objects(mask: Mask, table: ClassTable, size: Size, small_width: float) -> tuple[list[Part], int]:
     """Found at the source's size, where none has been lost yet. Also counts the other objects."""
-    small, small_count, large_count = np.zeros(mask.shape, np.int32), 0, 0
-    x_scale, y_scale = size.width / mask.shape[1], size.height / mask.shape[0]
-    for one in table.with_role("object"):
-        if not (of_class := mask == one.id).any():
-            continue
-        parts, _ = ndimage.label(of_class, EIGHT_NEIGHBOURS)
-        for number, box in enumerate(ndimage.find_objects(parts), 1):
-            own = parts[box] == number
-            height, width = own.shape[0] * y_scale, own.shape[1] * x_scale
-            thickness = own.sum() * x_scale * y_scale / max(height, width)
-            if width < small_width * size.width or (small_width and thickness < CELL):
-                small_count += 1
-                small[box][own] = small_count
-            else:
-                large_count += 1
-    return small, large_count
+    x_scale = size.width / mask.shape[1]
+    y_scale = size.height / mask.shape[0]
+
+    def is_small(part: Part) -> bool:
+        is_thin = small_width > 0 and part.thickness(x_scale, y_scale) < CELL
+        return is_thin or part.width * x_scale < small_width * size.width
+
+    parts = [part for one in table.with_role("object") for part in connected_parts(mask == one.id)]
+    small = [part for part in parts if is_small(part)]
+    return small, len(parts) - len(small)
 
 
-def _central_pixel(own: Region, box: Box) -> tuple[int, int]:
-    points = np.argwhere(own)
-    y, x = points[np.square(points - points.mean(0)).sum(1).argmin()]
-    return box[0].start + y, box[1].start + x
+Points = tuple[NDArray[np.intp], NDArray[np.intp]]  # rows and columns
+
+
+def _sampled_pixels(part: Part, source: Size, size: Size) -> tuple[Points, Points]:
+    """Its pixels that a resize samples, and where they go. One that falls between the samples keeps its centre."""
+    ys, xs = part.box
+    rows = nearest_indices(source.height, size.height)
+    columns = nearest_indices(source.width, size.width)
+    in_rows = np.flatnonzero((rows >= ys.start) & (rows < ys.stop))
+    in_columns = np.flatnonzero((columns >= xs.start) & (columns < xs.stop))
+    y, x = np.nonzero(part.own[np.ix_(rows[in_rows] - ys.start, columns[in_columns] - xs.start)])
+    if len(y) > 0:
+        return (rows[in_rows[y]], columns[in_columns[x]]), (in_rows[y], in_columns[x])
+    points = np.argwhere(part.own)
+    y, x = (points[[np.square(points - points.mean(0)).sum(1).argmin()]] + [ys.start, xs.start]).T
+    return (y, x), (y * size.height // source.height, x * size.width // source.width)
 
 
 def _in_tone(source: Photo, generated: Photo, surround: Region) -> Photo:

@@ -1,69 +1,85 @@
-"""A bundle, a dataset and settings, set up to make batches of samples. `run` and `tune` both use one."""
+"""Makes batches of samples with either pipeline, and tries rejected ones again. `run` and `tune` both use it."""
 
-import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
+
+import numpy as np
 
 from whitecap.arrays import Photo
 from whitecap.bundle.engines import build_missing, open_networks
+from whitecap.bundle.graphs import SMALL_DECODER
 from whitecap.bundle.manifest import Bundle
 from whitecap.datasets.classes import ClassTable
 from whitecap.datasets.dataset import Dataset
 from whitecap.datasets.records import Record
 from whitecap.datasets.sample import Sample, sample_name
-from whitecap.datasets.stats import SourceStats
+from whitecap.datasets.sources import Source
+from whitecap.datasets.stats import StatsReader
 from whitecap.engines.networks import Networks
 from whitecap.errors import WhitecapError
-from whitecap.progress import Progress
+from whitecap.progress import Progress, silent
 from whitecap.recipes.schema import GenerateRecipe, Recipe, RepaintRecipe
+from whitecap.runtime.checks.checker import Checker
 from whitecap.runtime.diffusion.denoiser import key_spec
 from whitecap.runtime.diffusion.noise import sample_seed
 from whitecap.runtime.diffusion.plans import Plan
-from whitecap.runtime.diffusion.vae import SMALL_DECODER, decoder_for
+from whitecap.runtime.diffusion.vae import NotFiniteError, decoder_for
 from whitecap.runtime.generate.pipeline import MarinePipeline
 from whitecap.runtime.job.settings import Settings
-from whitecap.runtime.pipeline import Pace, Pipeline, Request
+from whitecap.runtime.pipeline import Advance, Pipeline, Request, part_of, unwatched
 from whitecap.runtime.repaint.pipeline import InpaintPipeline
+
+MOST_REJECTED_KEPT = 2  # pictures of one sample, for the report
 
 
 @dataclass(frozen=True)
-class Order:
-    """One sample, read and prepared. `work` is already the sample where there is nothing to make."""
+class Input:
+    """A source, read. `request` is already the sample where it could not be."""
 
-    survey: SourceStats
-    work: Any
-    photo: Photo | None = None
+    source: Source
+    request: Request | Sample
+    digest: str = ""
 
-
-def output_classes(dataset: Dataset, recipe: Recipe, earlier: ClassTable | None) -> ClassTable:
-    """The dataset's classes, and those that a run adds. A folder keeps the ids and colours that it gave those."""
-    classes = dataset.ready_classes()
-    if isinstance(recipe, RepaintRecipe):
-        classes = classes.with_surface(recipe.surface.name, recipe.surface.id)
-    given = {one.name: one for one in earlier.beyond(dataset.classes)} if earlier else {}
-    added = classes.beyond(dataset.classes)
-    return ClassTable(tuple(given.get(one.name, one) if one in added else one for one in classes))
+    @property
+    def photo(self) -> Photo | None:
+        return self.request.photo if isinstance(self.request, Request) else None
 
 
 class SampleMaker:
-    def __init__(self, bundle: Bundle, dataset: Dataset, settings: Settings, earlier: ClassTable | None = None) -> None:
-        """`earlier` is the class table of the output folder that a run goes on with."""
-        self.bundle, self.settings = bundle, settings
+    def __init__(
+        self,
+        bundle: Bundle,
+        dataset: Dataset,
+        settings: Settings,
+        earlier_classes: ClassTable | None = None,
+        progress: Progress = silent,
+        networks: Networks | None = None,
+    ) -> None:
+        """`earlier_classes` are those of the output folder that a run goes on with."""
+        self.bundle = bundle
+        self.dataset = dataset
+        self.settings = settings
         self.recipe = recipe = settings.recipe_for(bundle)
         self.sizes = settings.sizes_for(bundle, recipe)
-        self.dataset, classes = dataset, output_classes(dataset, recipe, earlier)
-        self._needed: list[str] = []  # the graphs, once the method has started
-        self.method: Pipeline[Any] = (
-            MarinePipeline(bundle, recipe, dataset, classes, self.sizes, settings)
-            if isinstance(recipe, GenerateRecipe)
-            else InpaintPipeline(bundle, recipe, dataset, classes, self.sizes, settings)
-        )
+        self.classes = output_classes(dataset, recipe, earlier_classes)
+        self.read_stats = StatsReader(dataset)
+        self.networks = networks or open_networks(bundle, settings.engine)
+        self.checker = self.new_checker(progress) if settings.filter else None
+        self.judges = self.checker.judges() if self.checker else {}
+        self.pipeline: Pipeline[Any]
+        if isinstance(recipe, GenerateRecipe):
+            self.pipeline = MarinePipeline(bundle, self.networks, recipe, self.classes, self.sizes, self.checker)
+        elif any(source.photo is not None for source in dataset.sources):
+            self.pipeline = InpaintPipeline(bundle, self.networks, recipe, self.classes, self.sizes, self.checker)
+        else:
+            raise WhitecapError("Repainting needs photos, and only masks were found. Name the photos with --images.")
+        self._needed_graphs: list[str] = []
 
-    @cached_property
-    def networks(self) -> Networks:
-        return open_networks(self.bundle, self.settings.engine)
+    def new_checker(self, progress: Progress = silent) -> Checker:
+        reference = StatsReader(self.settings.reference) if self.settings.reference else self.read_stats
+        surface = self.classes.require(self.recipe.surface.name) if isinstance(self.recipe, RepaintRecipe) else None
+        return Checker(self.bundle, self.networks, self.recipe, self.classes, reference, surface, progress)
 
     def unsupported_reason(self, plan: Plan) -> str | None:
         """Why this bundle and engine cannot follow the plan, if they cannot."""
@@ -77,47 +93,90 @@ class SampleMaker:
         return None
 
     def require(self, plan: Plan) -> None:
-        if obstacle := self.unsupported_reason(plan):
-            raise WhitecapError(f"The plan '{plan.name}' {obstacle}")
+        if reason := self.unsupported_reason(plan):
+            raise WhitecapError(f"The plan '{plan.name}' {reason}")
 
     def start(self, plan: Plan, batch_size: int, progress: Progress) -> None:
         """Builds and loads what `plan` needs. It can be called again, for another plan."""
-        networks = self.networks
-        build_missing(self.bundle, networks, self.sizes, batch_size, progress, int8=plan.int8)
-        networks.use_int8_for(self.bundle.manifest.denoiser if plan.int8 else ())
-        self._needed = self._needed or self.method.start(networks, progress)
-        networks.load([*self._needed, decoder_for(plan.small_decoder)], progress)
+        build_missing(self.bundle, self.networks, self.sizes, batch_size, progress, int8=plan.int8)
+        self.networks.use_int8_for(self.bundle.manifest.denoiser if plan.int8 else ())
+        if not self._needed_graphs:
+            graphs = self.pipeline.start()
+            if self.checker:
+                self.checker.start(progress)
+            self._needed_graphs = graphs
+        self.networks.load([*self._needed_graphs, decoder_for(plan.small_decoder)], progress)
 
-    def order(self, survey: SourceStats, variant: int, seed: int) -> Order:
-        """Safe on another thread. A source that cannot be read fails its sample and no other."""
-        source = survey.source
+    def read(self, source: Source, variant: int, seed: int) -> Input:
+        """A source that cannot be read fails its sample and no other."""
         try:
-            self.method.validate(survey.class_ids)
-            task = Request(source.name, self.dataset.read_mask(source), self.dataset.read_photo(source), variant, seed)
-            return Order(survey, self.method.prepare(task), task.photo)
+            mask = self.dataset.read_mask(source)
+            self.pipeline.validate(frozenset(self.classes.shares(mask)))
+            return Input(source, Request(source, mask, self.dataset.read_photo(source), variant, seed), source.digest())
         except WhitecapError as error:
-            name, own_seed = sample_name(source.name, variant), sample_seed(seed, source.name, variant)
-            return Order(survey, Sample(name, source.name, variant, own_seed, "failed", str(error)))
+            name = sample_name(source.name, variant)
+            sample = Sample(name, source.name, variant, sample_seed(seed, source.name, variant))
+            return Input(source, sample.failed(str(error)))
 
-    def make(self, orders: Sequence[Order], plan: Plan, batch_size: int, pace: Pace) -> list[Sample]:
-        start, batch = time.perf_counter(), [order.work for order in orders if not isinstance(order.work, Sample)]
-        schedule = replace(
-            plan.schedule(self.recipe.sampler, self.bundle.manifest.noise_schedule), batch_size=batch_size
-        )
-        made = iter(self.method.make(batch, schedule, pace) if batch else [])
-        seconds = round((time.perf_counter() - start) / len(orders), 3)
-        samples = [order.work if isinstance(order.work, Sample) else next(made) for order in orders]
-        return [
-            replace(sample, plan=plan.name, seconds=seconds, details=sample.details | self._facts(order.survey, sample))
-            for order, sample in zip(orders, samples, strict=True)
-        ]
+    def make(
+        self,
+        inputs: Sequence[Input],
+        plan: Plan,
+        batch_size: int,
+        advance: Advance = unwatched,
+        may_retry: Callable[[], bool] = lambda: True,
+    ) -> list[Sample]:
+        """The inputs are of one size. A rejected sample is tried again, up to the recipe's limit."""
+        start = self.networks.thread_clock()
+        schedule = plan.schedule(self.recipe.sampler, self.bundle.manifest.noise_schedule, batch_size)
+        prepared = [self._prepare(one.request) for one in inputs]
+        samples = {row: one for row, one in enumerate(prepared) if isinstance(one, Sample)}
+        rows = [row for row in range(len(inputs)) if row not in samples]
+        for number in range(self.pipeline.attempts):
+            if not rows:
+                break
+            if number > 0 and not may_retry():
+                left = {"attempts_left": self.pipeline.attempts - number}
+                samples |= {row: replace(samples[row], details=samples[row].details | left) for row in rows}
+                break
+            made = self.pipeline.attempt([prepared[row] for row in rows], number, schedule, advance)
+            for row, sample in zip(rows, made, strict=True):
+                earlier = samples[row].rejected if number > 0 else ()
+                sample = replace(sample, rejected=(earlier + sample.rejected)[:MOST_REJECTED_KEPT])
+                samples[row] = self.pipeline.after(samples[row], sample) if number > 0 else sample
+            rows = [row for row in rows if samples[row].status == "rejected"]
+            advance = part_of(advance, 1, 0)
+        seconds = round((self.networks.thread_clock() - start) / len(inputs), 3)
+        return [self._completed(samples[row], one, plan, seconds) for row, one in enumerate(inputs)]
 
-    def _facts(self, survey: SourceStats, sample: Sample) -> Record:
-        if sample.mask is None:
-            return {"source_digest": survey.digest}
-        classes, shares = self.method.classes, dict[str, list[float]]()
-        for side, by_id in enumerate((survey.shares, classes.shares(sample.mask))):
-            for class_id, share in by_id.items():
-                pair = shares.setdefault(classes[class_id].name, [0, 0])
-                pair[side] = round(pair[side] + share, 6)
-        return {"shares": shares, "source_digest": survey.digest}
+    def _prepare(self, request: Request | Sample) -> Any:
+        if isinstance(request, Sample):
+            return request
+        try:
+            return self.pipeline.prepare(request)
+        except NotFiniteError as error:
+            return request.sample().failed(str(error))
+
+    def _completed(self, sample: Sample, given: Input, plan: Plan, seconds: float) -> Sample:
+        """With the fields that both methods share, and with arrays that the caller may change."""
+        details: Record = {}
+        if sample.image is not None and sample.mask is not None and isinstance(given.request, Request):
+            sample = replace(sample, image=np.array(sample.image), mask=np.array(sample.mask))
+            shares: dict[str, list[float]] = {}
+            for side, mask in enumerate((given.request.mask, np.asarray(sample.mask))):
+                for class_id, share in self.classes.shares(mask).items():
+                    pair = shares.setdefault(self.classes[class_id].name, [0, 0])
+                    pair[side] = round(pair[side] + share, 6)
+            details["shares"] = shares
+        details["source_digest"] = given.digest
+        return replace(sample, plan=plan.name, seconds=seconds, details=sample.details | details)
+
+
+def output_classes(dataset: Dataset, recipe: Recipe, earlier: ClassTable | None) -> ClassTable:
+    """The dataset's classes, and those that a run adds. A folder keeps the ids and colours that it gave those."""
+    classes = dataset.ready_classes()
+    if isinstance(recipe, RepaintRecipe):
+        classes = classes.with_surface(recipe.surface.name, recipe.surface.id)
+    given = {one.name: one for one in earlier.beyond(dataset.classes)} if earlier else {}
+    added = classes.beyond(dataset.classes)
+    return ClassTable(tuple(given.get(one.name, one) if one in added else one for one in classes))

@@ -1,82 +1,113 @@
 """The samples that a run still has to make, in order."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
+from typing import NamedTuple
 
 from whitecap.arrays import Size
 from whitecap.datasets.masks import UnknownLabelError
 from whitecap.datasets.records import Record
 from whitecap.datasets.sources import Source
-from whitecap.datasets.stats import WINDOW, SourceStats, most_useful_first, survey
+from whitecap.datasets.stats import SourceStats, most_useful_first
 from whitecap.errors import WhitecapError
+from whitecap.progress import Progress, silent, when_slow
+from whitecap.runtime.job.deadline import SLOWDOWN, Deadline
 from whitecap.runtime.job.maker import SampleMaker
+from whitecap.threads import in_parallel
+
+WINDOW = 256  # sources that are read and ordered together, so that a large dataset starts as soon as a small one
+READING_SHARE = 0.1  # of the time that is left, after which a window ends early
+
+
+class Batch(NamedTuple):
+    sources: list[Source]
+    variant: int
 
 
 class WorkQueue:
-    def __init__(self, sources: Sequence[Source], maker: SampleMaker) -> None:
+    def __init__(self, sources: Sequence[Source], maker: SampleMaker, deadline: Deadline) -> None:
         if len({source.name for source in sources}) < len(sources):
             raise WhitecapError("Each source needs a name of its own.")
-        self._sources, self._maker, self._count = sources, maker, maker.settings.count
-        self._windows: dict[int, list[SourceStats]] = {}
-        self._survey_seconds = 0.0  # for the last window
-        self._finished: set[tuple[str, int]] = set()
+        self._sources = sources
+        self._maker = maker
+        self._deadline = deadline
+        self._count = maker.settings.count
+        self._windows: dict[int, list[SourceStats]] = {}  # by the index of their first source
+        self._done: set[tuple[str, int]] = set()
         self._digests: dict[str, str] = {}  # of the sources of finished samples
-        self.total = self.left = len(sources) * self._count
+        self._first_mask_seconds = 0.0  # of the last window
+        self.total = len(sources) * self._count
+        self.left = self.total
 
     def mark_done(self, finished: Iterable[Record]) -> None:
         for record in finished:
-            self._finished.add((record["source"], record["variant"]))
+            self._done.add((record["source"], record["variant"]))
             self._digests[record["source"]] = record["source_digest"]
-        names = {source.name for source in self._sources} if self._finished else set()
-        self.left = self.total - sum(name in names and variant < self._count for name, variant in self._finished)
+        names = {source.name for source in self._sources} if self._done else set()
+        self.left = self.total - sum(name in names and variant < self._count for name, variant in self._done)
 
-    def is_finished(self, source: str, variant: int) -> bool:
-        return (source, variant) in self._finished
+    def is_done(self, source: str, variant: int) -> bool:
+        return (source, variant) in self._done
 
-    def check_first_window(self) -> None:
+    def check_first_window(self, progress: Progress) -> None:
         """What is wrong with the settings or the class table stops the run. One bad file does not."""
-        window = self._window(0)
+        window = self._window(0, when_slow(progress))
         for one in window:
             if isinstance(one.fault, UnknownLabelError):
                 raise one.fault
-            self._maker.method.validate(one.class_ids)
-        if window and window[0].fault and all(one.fault for one in window):
+            self._maker.pipeline.validate(one.class_ids)
+        if len(window) >= min(WINDOW, len(self._sources)) > 0 and window[0].fault and all(one.fault for one in window):
             raise window[0].fault
 
-    def batches(
-        self, size: int, has_time_for: Callable[[float], bool] = lambda seconds: True
-    ) -> Iterator[tuple[list[SourceStats], int]]:
-        """With their variant. Every source gets one variant before any gets two.
+    def batches(self, size: int) -> Iterator[Batch]:
+        """Every source gets one variant before any gets two.
 
         A batch that is partly finished comes whole, since its other rows could change a sample's rounding.
         """
-        for variant in range(self._count):
-            for start in range(0, len(self._sources), WINDOW):
-                if start not in self._windows and not has_time_for(self._survey_seconds):
+        for variant in range(self._count if self.left else 0):
+            start = 0
+            while start < len(self._sources):
+                if start not in self._windows and self._deadline.left() < SLOWDOWN * self._first_mask_seconds:
                     return
-                for batch in self._grouped(self._window(start), size):
-                    if not all(self.is_finished(one.source.name, variant) for one in batch):
-                        yield batch, variant
+                window = self._window(start)
+                start += len(window)
+                for sources in self._of_one_size(window, size):
+                    if not all(self.is_done(source.name, variant) for source in sources):
+                        yield Batch(sources, variant)
 
-    def _grouped(self, window: list[SourceStats], size: int) -> Iterator[list[SourceStats]]:
-        filling: dict[Size, list[SourceStats]] = {}
+    def _of_one_size(self, window: list[SourceStats], size: int) -> Iterator[list[Source]]:
+        filling: dict[Size, list[Source]] = {}
         for one in window:
-            working_size = self._maker.method.size_for(one.size)
-            filling.setdefault(working_size, []).append(one)
+            working_size = self._maker.pipeline.size_for(one.size)
+            filling.setdefault(working_size, []).append(one.source)
             if len(filling[working_size]) == size:
                 yield filling.pop(working_size)
         yield from filling.values()
 
-    def _window(self, start: int) -> list[SourceStats]:
+    def _window(self, start: int, progress: Progress = silent) -> list[SourceStats]:
         if start not in self._windows:
+            sources = self._sources[start : start + WINDOW]
             began = time.monotonic()
-            surveys = survey(self._maker.dataset, self._sources[start : start + WINDOW])
-            self._survey_seconds = time.monotonic() - began
-            for one in surveys:
-                if not one.fault and self._digests.get(one.source.name, one.digest) != one.digest:
-                    raise WhitecapError(
-                        f"{one.source.name} or its photo has changed since this folder's samples were made "
-                        "from it. Restore it, or choose another output folder."
-                    )
-            self._windows[start] = most_useful_first(surveys)
+            end = began + READING_SHARE * self._deadline.left()
+            window: list[SourceStats] = []
+            with closing(self._maker.read_stats(sources)) as all_stats:
+                for stats in all_stats:
+                    progress("Reading masks", len(window), len(sources))
+                    if not window:
+                        self._first_mask_seconds = time.monotonic() - began
+                    window.append(stats)
+                    if time.monotonic() > end:
+                        break
+            self._require_unchanged([one.source for one in window if not one.fault])
+            self._windows[start] = most_useful_first(window, self._maker.recipe.small_width)
         return self._windows[start]
+
+    def _require_unchanged(self, sources: list[Source]) -> None:
+        used = [source for source in sources if source.name in self._digests]
+        for source, digest in zip(used, in_parallel(Source.digest, used), strict=True):
+            if digest != self._digests[source.name]:
+                raise WhitecapError(
+                    f"{source.name} or its photo has changed since this folder's samples were made "
+                    "from it. Restore it, or choose another output folder."
+                )

@@ -3,13 +3,14 @@
 import math
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from whitecap.arrays import Size
 from whitecap.bundle.manifest import Bundle
+from whitecap.datasets.dataset import Dataset
 from whitecap.datasets.sources import Source
 from whitecap.errors import WhitecapError
 from whitecap.recipes import load_recipe, revise
@@ -31,8 +32,9 @@ class Settings:
     budget: str | float | None = None  # "30m", or seconds
     latency: str | float | None = None
     batch_size: int | None = None  # None is the quickest that `tune` measured, or else 1
-    size: str | None = None
-    recipe: str | Path | None = None
+    size: str | tuple[int, int] | None = None
+    recipe: str | Path | Mapping[str, Any] | None = None
+    reference: Dataset | None = None  # real pairs to fit the check on; None is the dataset itself
     shard: str = "1/1"
     layout: Literal["flat", "source"] = "flat"
     filter: bool = True
@@ -45,8 +47,6 @@ class Settings:
                 raise WhitecapError(f"--{name.replace('_', '-')} must be at least 1, not {value}.")
         if (self.batch_size or 1) > LARGEST_BATCH:
             raise WhitecapError(f"--batch-size must be at most {LARGEST_BATCH}, not {self.batch_size}.")
-        if self.layout not in ("flat", "source"):
-            raise WhitecapError(f"The layout is flat or source, not {self.layout}.")
         plan_named(self.plan or "exact")
         for duration in (self.budget, self.latency):
             seconds_in(duration)

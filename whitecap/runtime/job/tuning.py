@@ -7,6 +7,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ValidationError
 
+from whitecap.bundle.manifest import TUNING_FOLDER
 from whitecap.files import write_whole
 from whitecap.progress import log
 from whitecap.runtime.diffusion.plans import EXACT, Plan
@@ -60,4 +61,4 @@ class Tuning(BaseModel):
 def _path(maker: SampleMaker) -> Path:
     engine = maker.networks.engine
     key = [maker.bundle.digest, maker.recipe.model_dump(), maker.sizes, engine.name, engine.device]
-    return maker.bundle.folder / "tuning" / f"{hashlib.sha256(json.dumps(key).encode()).hexdigest()[:24]}.json"
+    return maker.bundle.folder / TUNING_FOLDER / f"{hashlib.sha256(json.dumps(key).encode()).hexdigest()[:24]}.json"

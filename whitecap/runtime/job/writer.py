@@ -1,53 +1,78 @@
-"""Writes a run's samples on a thread of its own, and its report at the end."""
+"""Encodes samples on the threads that made them, stores them in order, and writes the report at the end."""
 
-from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+import time
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
-from whitecap.arrays import Photo
 from whitecap.datasets.classes import ClassTable
-from whitecap.datasets.output import OutputFolder
+from whitecap.datasets.output import Files, OutputFolder
 from whitecap.datasets.records import Record
 from whitecap.datasets.sample import Sample
-from whitecap.datasets.sources import Source
 from whitecap.datasets.summary import Summary
 from whitecap.report.page import write_report
 from whitecap.report.previews import Previews, colour_signature
+from whitecap.runtime.job.maker import Input
 
-Store = Callable[[Sample, Source, Photo | None], None]  # with the source's photo, already read
+HOST = "host, overlapping the networks"
+STAGE_OF_GRAPH = {"text": "text", "vae": "VAE", "filter": "check", "checker": "check"}  # by its name's first word
 
 
-@contextmanager
-def recording(
-    output: OutputFolder,
-    facts: Record,
-    shards: Record,
-    classes: ClassTable,
-    summary: Summary,
-    seconds: Callable[[], Mapping[str, float]],
-) -> Iterator[Store]:
-    """At most one sample waits to be written. A failure to write it is raised at the next, or at the end."""
-    with output.writing(facts, shards), ThreadPoolExecutor(1) as thread:
-        previews, pending = Previews(output.path, classes), list[Future[None]]()
+@dataclass(frozen=True)
+class Encoded:
+    sample: Sample
+    files: Files = field(default_factory=dict)
+    previews: list[Record] = field(default_factory=list)
 
-        def write(sample: Sample, source: Source, photo: Photo | None) -> None:
-            previews.add(sample, photo)
-            colours = {} if sample.image is None else {"colours": colour_signature(sample.image)}
-            summary.add(output.add(replace(sample, details=sample.details | colours), source).record())
 
-        def wait() -> None:
-            while pending:
-                pending.pop().result()
+class SampleWriter:
+    """Without an output folder it only counts."""
 
-        def store(sample: Sample, source: Source, photo: Photo | None) -> None:
-            wait()
-            pending.append(thread.submit(write, sample, source, photo))
+    def __init__(self, output: OutputFolder | None, classes: ClassTable, facts: Record, shards: Record) -> None:
+        self.output = output
+        self.summary = Summary()  # of the samples made so far, without those of an earlier run
+        self.seconds: Counter[str] = Counter()  # by stage
+        self._previews = Previews(output.path, classes) if output else None
+        self._facts = facts
+        self._shards = shards
 
-        try:
-            yield store
-        finally:  # a run that is cut short has a report too
-            wait()
-            output.compact_records(keep_failed=True)
-            output.add_seconds(seconds())
-            write_report(output.path)
+    @contextmanager
+    def writing(self, graph_seconds: Mapping[str, float]) -> Iterator[None]:
+        if self.output is None:
+            yield
+            return
+        with self.output.writing(self._facts, self._shards):
+            try:
+                yield
+            finally:  # a run that is cut short has a report too
+                self.output.compact_records(keep_unfinished=True)
+                self.output.add_seconds(self._seconds_by_stage(graph_seconds))
+                write_report(self.output.path)
+
+    def encode(self, sample: Sample, given: Input) -> Encoded:
+        if self.output is None or self._previews is None:
+            return Encoded(sample)
+        if sample.image is not None:
+            sample = replace(sample, details=sample.details | {"colours": colour_signature(sample.image)})
+        return Encoded(sample, self.output.files_of(sample, given.source), self._previews.render(sample, given.photo))
+
+    def store(self, encoded: Encoded) -> Sample:
+        """Returns the sample as it was recorded. From then on its arrays are the caller's."""
+        sample = encoded.sample
+        if self.output and self._previews:
+            start = time.perf_counter()
+            self._previews.add(encoded.previews)
+            sample = self.output.add(sample, encoded.files)
+            self.seconds.update({"disk": time.perf_counter() - start, HOST: sample.seconds})
+        self.summary.add(sample.record())
+        return sample
+
+    def _seconds_by_stage(self, graph_seconds: Mapping[str, float]) -> dict[str, float]:
+        """A sample's seconds include its graphs', which are taken out of the host's."""
+        seconds: dict[str, float] = dict(self.seconds)
+        for graph, spent in graph_seconds.items():
+            stage = STAGE_OF_GRAPH.get(graph.partition("_")[0], "denoiser")
+            seconds[stage] = seconds.get(stage, 0) + spent
+            seconds[HOST] = max(seconds.get(HOST, 0) - spent, 0)
+        return seconds

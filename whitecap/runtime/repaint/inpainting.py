@@ -5,27 +5,32 @@ from collections.abc import Sequence
 import numpy as np
 from scipy import ndimage
 
-from whitecap.arrays import CELL, Floats, Photo, Region, Size, enlarged, resize_photo
-from whitecap.bundle.manifest import Manifest
+from whitecap.arrays import CELL, Floats, Photo, Region, Size
 from whitecap.engines.networks import Networks
+from whitecap.imaging.resize import enlarged, resize_photo
 from whitecap.imaging.tiles import TileGrid, blend, in_cells
 from whitecap.runtime.diffusion.denoiser import Denoiser
 from whitecap.runtime.diffusion.plans import Schedule
 from whitecap.runtime.diffusion.schedulers import Step, guide
 from whitecap.runtime.diffusion.vae import decode, encode, to_photo, to_signed
-from whitecap.runtime.pipeline import Pace
+from whitecap.runtime.pipeline import Advance
 
 SHIFT_REACH = 4  # cells over which the VAE's colour shift is averaged
+SHIFT_PRIOR = 1e-3  # the weight of the overall shift, which counts where no known cell is near
 
 
 class Inpainting:
     """What all candidates for one region share is computed here, once."""
 
-    def __init__(self, networks: Networks, manifest: Manifest, photo: Photo, region: Region, tile: Size) -> None:
-        self._networks, self._manifest = networks, manifest
-        self.grid = TileGrid.fitting(Size.of(photo), tile)
-        self._pixels, self._cells = to_signed(self.grid.photo(photo)), self.grid.cells(region)
-        self._tiles = self.grid.tiles(self._cells)
+    def __init__(
+        self, networks: Networks, segments: Sequence[str], photo: Photo, region: Region, grid: TileGrid
+    ) -> None:
+        self.grid = grid
+        self._networks = networks
+        self._segments = segments
+        self._pixels = to_signed(grid.photo(photo))
+        self._cells = grid.cells(region)
+        self._tiles = grid.tiles(self._cells)
         self._windows = [in_cells(tile) for tile in self._tiles]
         self.latent_shape = 4, *self._cells.shape
         masked = self._pixels * ~self._cells.repeat(CELL, 0).repeat(CELL, 1)
@@ -40,30 +45,31 @@ class Inpainting:
         return step.alpha * blend(encoded, self._windows, np.zeros_like(noise[0])) + step.sigma * noise
 
     def denoise(
-        self, z: Floats, text: Floats, schedule: Schedule, steps: Sequence[Step], pace: Pace
+        self, z: Floats, text: Floats, schedule: Schedule, steps: Sequence[Step], advance: Advance
     ) -> tuple[Floats, Floats]:
         """Takes (candidates, *latent_shape) through `steps`. Also returns the clean latent that they head for.
 
         `text` is the negative and the positive embedding.
         """
-        solver, clean, text = schedule.solver(), z, text[:, None].repeat(len(z), axis=1)
-        denoisers = [
-            Denoiser(self._networks, self._manifest.denoiser, schedule.plan, interleaved=len(self._tiles) > 1)
-            for _ in self._tiles
-        ]
+        solver = schedule.solver()
+        text = text[:, None].repeat(len(z), axis=1)
+        denoisers = [Denoiser(self._networks, self._segments, schedule.plan) for _ in self._tiles]
+        clean = z
         for done, step in enumerate(steps):
-            predictions, guided = [], schedule.is_guided(step)
+            guided = schedule.is_guided(step)
+            predictions = []
             for denoiser, window, context in zip(denoisers, self._windows, self._contexts, strict=True):
                 stacked = np.concatenate([z[(..., *window)], context[None].repeat(len(z), axis=0)], axis=1)
                 eps = denoiser(stacked, text if guided else text[1:], step)
                 predictions.append(guide(eps[0], eps[1], schedule.w) if guided else eps[0])
-                pace.part(done, 1, len(steps)).advance(len(predictions) / len(denoisers))
+                advance((done + len(predictions) / len(denoisers)) / len(steps))
             prediction = blend(predictions, self._windows, np.zeros_like(z))
-            z, clean = solver.advance(z, prediction, step), solver.clean(z, prediction, step)
+            clean = solver.clean(z, prediction, step)
+            z = solver.advance(z, prediction, step)
         return z, clean
 
     def decode(self, latent: Floats, small: bool = False) -> Floats:
-        """One candidate's pixels on the canvas, as the decoder gives them."""
+        """One candidate's pixels on the grid, as the decoder gives them."""
         pieces = [decode(self._networks, latent[(..., *window)], small) for window in self._windows]
         return blend(pieces, self._tiles, self._pixels)
 
@@ -82,7 +88,8 @@ class Inpainting:
             return np.zeros_like(pixels)
         height, width = known.shape
         error = (self._pixels - pixels).reshape(3, height, CELL, -1).mean(2).reshape(3, height, width, CELL).mean(3)
-        weight, overall, prior = known.astype(np.float32), error[:, known].mean(1)[:, None, None], 1e-3
+        weight = known.astype(np.float32)
+        overall = error[:, known].mean(1)[:, None, None]
         near = ndimage.gaussian_filter(error * weight, (0, SHIFT_REACH, SHIFT_REACH))
-        shift = (near + prior * overall) / (ndimage.gaussian_filter(weight, SHIFT_REACH) + prior)
+        shift = (near + SHIFT_PRIOR * overall) / (ndimage.gaussian_filter(weight, SHIFT_REACH) + SHIFT_PRIOR)
         return enlarged(shift, Size(CELL * width, CELL * height))

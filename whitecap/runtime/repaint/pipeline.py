@@ -1,135 +1,204 @@
-"""The method `repaint`: a new surface on the ground of an existing photo."""
+"""The way of one repainted sample: choose the ground, inpaint candidates, score them, and finish the best."""
 
-import re
-from collections.abc import Sequence
-from dataclasses import replace
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
-from whitecap.arrays import Floats, Mask, Size
+from whitecap.arrays import Floats, Mask, Photo, Region, Size
+from whitecap.bundle.graphs import SMALL_DECODER
 from whitecap.bundle.manifest import Bundle
-from whitecap.datasets.classes import ClassTable, readable
-from whitecap.datasets.dataset import Dataset
+from whitecap.datasets.classes import ClassTable
 from whitecap.datasets.sample import Rejected, Sample
 from whitecap.engines.networks import Networks
-from whitecap.errors import WhitecapError
 from whitecap.imaging.blending import BlendMask
-from whitecap.imaging.tiles import TileGrid
-from whitecap.progress import Progress
-from whitecap.recipes.schema import Landscape, RepaintRecipe, Surface
-from whitecap.runtime.diffusion.noise import NoiseStream, generator
+from whitecap.imaging.tiles import TileGrid, best_tile_size
+from whitecap.recipes.schema import RepaintRecipe
+from whitecap.runtime.checks.checker import Checker
+from whitecap.runtime.diffusion.noise import NoiseStream, generator, normal
 from whitecap.runtime.diffusion.plans import Schedule
-from whitecap.runtime.diffusion.text import TEXT_TOKENIZER, Tokenizer
+from whitecap.runtime.diffusion.schedulers import Step
+from whitecap.runtime.diffusion.text import TEXT_TOKENIZER, Tokenizer, embed
 from whitecap.runtime.diffusion.vae import NotFiniteError
-from whitecap.runtime.generate.prompts import check_recipe_prompts
-from whitecap.runtime.job.settings import Settings
-from whitecap.runtime.pipeline import Pace, Request
-from whitecap.runtime.repaint.jury import Jury
-from whitecap.runtime.repaint.selection import Contest, Job, Studio
-
-MOST_TURNED_DOWN = 2  # candidates of one sample that the report shows
+from whitecap.runtime.pipeline import Advance, Request, part_of
+from whitecap.runtime.repaint.inpainting import Inpainting
+from whitecap.runtime.repaint.region import choose_ground
+from whitecap.runtime.repaint.selection import Candidate, CandidateScorer, by_overlap
 
 
-def choose_ground(mask: Mask, table: ClassTable, surface: Surface, rng: np.random.Generator) -> list[str]:
-    """A random subset of the ground classes present, enlarged until it covers enough. Empty if none can."""
-    shares: dict[str, float] = {}
-    for class_id, share in table.shares(mask).items():
-        if (one := table[class_id]).role == "ground" and one.phrase != readable(surface.name):
-            shares[one.phrase] = shares.get(one.phrase, 0) + share
-    markings = [name for name in shares if re.search("marking|mkgs|crossing", name)]
-    surfaces = [str(name) for name in rng.permutation([name for name in shares if name not in markings])]
-    for count in range(rng.binomial(len(surfaces), 0.5) or 1, len(surfaces) + 1):
-        chosen = surfaces[:count]
-        if any("road" in one.ade20k for one in table if one.phrase in chosen):  # markings go with their surface
-            chosen += markings
-        if sum(shares[name] for name in chosen) >= surface.min_region:
-            return sorted(chosen)
-    return []
+@dataclass(frozen=True)
+class PreparedPhoto:
+    request: Request
+    photo: Photo
+    ground: list[str]
+    blend_mask: BlendMask
+    vegetation: Region  # empty without a landscape pass
+    label: Mask  # the source's, with the region set to the surface
+    inpainting: Inpainting
+    scorer: CandidateScorer
 
 
 class InpaintPipeline:
     def __init__(
         self,
         bundle: Bundle,
+        networks: Networks,
         recipe: RepaintRecipe,
-        dataset: Dataset,
         classes: ClassTable,
         sizes: list[Size],
-        settings: Settings,
+        checker: Checker | None,
     ) -> None:
-        if all(source.photo is None for source in dataset.sources):
-            raise WhitecapError("Repainting needs photos, and only masks were found. Name the photos with --images.")
-        surface = classes.named(recipe.surface.name)
-        assert surface is not None
-        self.classes, self._surface = classes, surface
-        self._manifest, self._recipe, self._sizes = bundle.manifest, recipe, sizes
+        self._at_once = recipe.surface.candidates if checker else 1  # unchecked, the first would win
+        self.attempts = math.ceil(recipe.surface.max_candidates / self._at_once)
+        self._manifest = bundle.manifest
+        self._networks = networks
+        self._recipe = recipe
+        self._classes = classes
+        self._surface = classes.require(recipe.surface.name)
+        self._sizes = sizes
+        self._checker = checker
         self._tokenizer = Tokenizer(bundle.folder / TEXT_TOKENIZER)
-        check_recipe_prompts(recipe, self._tokenizer)
-        self._jury = Jury(bundle, recipe, dataset, self.classes, self._surface, settings.filter)
-        self.judges = self._jury.judges
+        for prompt in recipe.prompts:
+            self._tokenizer(prompt)
 
     def size_for(self, source: Size) -> Size:
-        """The fewest tiles, then the least enlargement, then the smallest tile."""
-
-        def cost(size: Size) -> tuple[int, float, int]:
-            grid = TileGrid.fitting(source, size)
-            tiles = -(-grid.scaled.width // size.width) * -(-grid.scaled.height // size.height)
-            return tiles, -grid.scale, size.width * size.height
-
-        return min(self._sizes, key=cost)
+        return best_tile_size(source, self._sizes)
 
     def validate(self, class_ids: frozenset[int]) -> None:
         """Any labels will do."""
 
-    def start(self, networks: Networks, progress: Progress) -> list[str]:
-        def embed(section: Surface | Landscape) -> Floats:
-            ids = map(self._tokenizer, (section.negative, section.prompt))
-            return np.concatenate([networks("text_encoder", token_ids=one)["text_embedding"] for one in ids])
-
-        texts = [*map(embed, self._recipe.passes)]
-        networks.release("text_encoder")  # before the UNet is loaded
-        self._jury.start(networks, progress)
-        self._studio = Studio(networks, self._manifest, self._recipe, texts, self._jury)
+    def start(self) -> list[str]:
+        _ = self._texts
+        self._networks.release("text_encoder")  # before the UNet is loaded
         return ["vae_encoder", *self._manifest.denoiser]
 
-    def prepare(self, task: Request) -> Job | Sample:
-        surface = self._recipe.surface
-        if task.photo is None:
-            return task.sample(status="failed", reason=f"{task.source} has no photo to repaint.")
-        ground = choose_ground(task.mask, self.classes, surface, generator(task.seed, 0, NoiseStream.REGION))
+    def prepare(self, request: Request) -> PreparedPhoto | Sample:
+        surface, photo, mask = self._recipe.surface, request.photo, request.mask
+        if photo is None:
+            return request.sample().failed(f"{request.source.name} has no photo to repaint.")
+        ground = choose_ground(mask, self._classes, surface, generator(request.seed(), 0, NoiseStream.REGION))
         if not ground:
-            return task.skipped(f"less than {surface.min_region:.0%} of the photo is ground")
-        blend_mask = BlendMask(
-            np.isin(task.mask, [one.id for one in self.classes if one.phrase in ground]), surface.blend
-        )
+            return request.skipped(f"less than {surface.min_region:.0%} of the photo is ground")
+        region = self._classes.where_any(mask, [one for one in self._classes if one.phrase in ground])
+        blend_mask = BlendMask(region, surface.blend)
         if not blend_mask.core.any():
-            return task.skipped(f"the ground is too thin to hold any {surface.name} inside its blended edge")
-        vegetation = self.classes.where(task.mask, "vegetation") & (self._recipe.landscape is not None)
-        return Job(task, task.photo, ground, blend_mask, vegetation, self.size_for(Size.of(task.photo)))
-
-    def make(self, batch: Sequence[Job], schedule: Schedule, pace: Pace) -> list[Sample]:
-        return [self._make(job, schedule, pace.part(done, 1, len(batch))) for done, job in enumerate(batch)]
-
-    def _make(self, job: Job, schedule: Schedule, pace: Pace) -> Sample:
-        try:
-            contest = Contest(self._studio, job, schedule)
-            winner = contest.hold(pace)
-        except NotFiniteError as error:
-            return job.task.sample(status="failed", reason=str(error))
-        candidates, label = (
-            contest.candidates,
-            np.where(job.blend_mask.region, np.uint8(self._surface.id), job.task.mask),
+            return request.skipped(f"the ground is too thin to hold any {surface.name} inside its blended edge")
+        vegetation = self._classes.where(mask, "vegetation") if self._recipe.landscape else np.zeros_like(region)
+        label = np.where(region, np.uint8(self._surface.id), mask)
+        grid = TileGrid.fitting(Size.of(photo), self.size_for(Size.of(photo)))
+        inpainting = Inpainting(self._networks, self._manifest.denoiser, photo, region, grid)
+        scorer = CandidateScorer(
+            self._checker, self._recipe.filter, self._surface, photo, label, region, region | vegetation, grid.scale
         )
-        lost = [Rejected(one.image, label, one.verdict.fault) for one in candidates if one.verdict.fault]
-        sample = job.task.sample(
-            prompt=self._recipe.surface.prompt,
-            details={"ground": job.ground, "candidates": [candidate.record(winner) for candidate in candidates]},
-            rejected=tuple(lost[:MOST_TURNED_DOWN]),
-        )
+        return PreparedPhoto(request, photo, ground, blend_mask, vegetation, label, inpainting, scorer)
+
+    def attempt(
+        self, batch: Sequence[PreparedPhoto], number: int, schedule: Schedule, advance: Advance
+    ) -> list[Sample]:
+        """Each attempt draws further candidates. Photos take turns, and their candidates are batched."""
+        first = number * self._at_once
+        indices = range(first, min(first + self._at_once, self._recipe.surface.max_candidates))
+        samples = []
+        for done, prepared in enumerate(batch):
+            try:
+                candidates, winner = self._select_candidate(
+                    prepared, indices, schedule, part_of(advance, done, 1, len(batch))
+                )
+                samples.append(self._sample_of(prepared, candidates, winner))
+            except NotFiniteError as error:
+                samples.append(prepared.request.sample().failed(str(error)))
+        return samples
+
+    def after(self, rejected: Sample, sample: Sample) -> Sample:
+        if sample.status == "failed":
+            return sample
+        candidates = rejected.details["candidates"] + sample.details["candidates"]
+        reason = _all_lost([one["reason"] for one in candidates]) if sample.status == "rejected" else None
+        return replace(sample, reason=reason, details=sample.details | {"candidates": candidates})
+
+    def _select_candidate(
+        self, prepared: PreparedPhoto, indices: range, schedule: Schedule, advance: Advance
+    ) -> tuple[list[Candidate], Candidate | None]:
+        """All candidates take the early steps. Only one that leads takes the late ones."""
+        steps = schedule.steps
+        judged_at = max(round(schedule.plan.preview * len(steps)), 1) if self._at_once > 1 else len(steps)
+        early_work = self._at_once * judged_at
+        late_work = len(steps) - judged_at + (len(steps) if prepared.vegetation.any() else 0)
+        early_share = early_work / (early_work + late_work)
+        candidates = list(self._candidates(prepared, indices, schedule, judged_at, part_of(advance, 0, early_share)))
+        for leader in by_overlap(candidates):
+            late = part_of(advance, early_share, 1 - early_share)
+            finished = candidates[leader.index - indices.start] = self._finish(
+                prepared, leader, schedule, steps[judged_at:], late
+            )
+            if finished.fault is None:
+                return candidates, finished
+        return candidates, None
+
+    def _candidates(
+        self, prepared: PreparedPhoto, indices: range, schedule: Schedule, judged_at: int, advance: Advance
+    ) -> Iterator[Candidate]:
+        inpainting, seed = prepared.inpainting, prepared.request.seed()
+        is_preview = judged_at < len(schedule.steps)
+        small = schedule.plan.small_decoder or (is_preview and SMALL_DECODER in self._networks.graphs)
+        for done in range(0, len(indices), schedule.batch_size):
+            batch = indices[done : done + schedule.batch_size]
+            part = part_of(advance, done, len(batch), len(indices))
+            noise = np.stack([normal(seed, index, NoiseStream.CANDIDATE, inpainting.latent_shape) for index in batch])
+            latents, cleans = inpainting.denoise(noise, self._texts[0], schedule, schedule.steps[:judged_at], part)
+            for index, latent, shown in zip(batch, latents, cleans if is_preview else latents, strict=True):
+                image = prepared.blend_mask.paste(prepared.photo, inpainting.photo(shown, small))
+                yield prepared.scorer.filtered(index, latent, image, prepared.blend_mask.region)
+                part(1)
+
+    def _finish(
+        self, prepared: PreparedPhoto, leader: Candidate, schedule: Schedule, steps: Sequence[Step], advance: Advance
+    ) -> Candidate:
+        """Whatever changes the picture has it filtered again."""
+        inpainting, region = prepared.inpainting, prepared.blend_mask.region
+        if steps:
+            (latent,), _ = inpainting.denoise(leader.latent[None], self._texts[0], schedule, steps, advance)
+            image = prepared.blend_mask.paste(prepared.photo, inpainting.photo(latent, schedule.plan.small_decoder))
+            leader = prepared.scorer.filtered(leader.index, latent, image, region)
+        if prepared.vegetation.any() and leader.fault is None:
+            image = self._with_landscape(prepared, leader, schedule, advance)
+            leader = prepared.scorer.filtered(leader.index, leader.latent, image, region | prepared.vegetation)
+        leader = prepared.scorer.checked(leader)
+        if leader.fault is None and not (prepared.blend_mask.core & ~leader.doubtful).any():
+            return replace(leader, fault=f"low coverage: no pixel was confirmed as {self._surface.phrase}")
+        return leader
+
+    def _with_landscape(
+        self, prepared: PreparedPhoto, leader: Candidate, schedule: Schedule, advance: Advance
+    ) -> Photo:
+        assert self._recipe.landscape is not None
+        strength, grid = self._recipe.landscape.strength, prepared.inpainting.grid
+        inpainting = Inpainting(self._networks, self._manifest.denoiser, leader.image, prepared.vegetation, grid)
+        steps = schedule.steps[-max(int(len(schedule.steps) * strength), 1) :]
+        z = normal(prepared.request.seed(), leader.index, NoiseStream.LANDSCAPE, inpainting.latent_shape)[None]
+        if strength < 1:
+            z = inpainting.noised(z, steps[0])
+        (latent,), _ = inpainting.denoise(z, self._texts[1], schedule, steps, advance)
+        painted = inpainting.photo(latent, schedule.plan.small_decoder)
+        return BlendMask(prepared.vegetation, self._recipe.surface.blend).paste(leader.image, painted)
+
+    def _sample_of(self, prepared: PreparedPhoto, candidates: list[Candidate], winner: Candidate | None) -> Sample:
+        lost = tuple(Rejected(one.image, prepared.label, one.fault) for one in candidates if one.fault)
+        details = {"ground": prepared.ground, "candidates": [one.record(one is winner) for one in candidates]}
+        sample = prepared.request.sample(prompt=self._recipe.surface.prompt, details=details, rejected=lost)
         if winner is None:
-            faults = ", ".join(sorted({one.reason.partition(":")[0] for one in lost}))
-            return replace(sample, status="rejected", reason=f"all {len(candidates)} candidates lost: {faults}")
-        label = np.where(job.blend_mask.band | winner.verdict.doubtful, np.uint8(self.classes.ignore_id), label)
-        if not (label[job.blend_mask.region] == self._surface.id).any():
-            return replace(sample, status="rejected", reason=f"no pixel was confirmed as {self._surface.name}")
-        return replace(sample, image=winner.image, mask=label, scores=winner.verdict.scores)
+            return replace(sample, status="rejected", reason=_all_lost([one.reason for one in lost]))
+        label = np.where(prepared.blend_mask.band | winner.doubtful, np.uint8(self._classes.ignore_id), prepared.label)
+        return replace(sample, image=winner.image, mask=label, scores=winner.scores)
+
+    @cached_property
+    def _texts(self) -> list[Floats]:
+        """The negative and the positive embedding of each pass."""
+        return [embed(self._networks, self._tokenizer, [one.negative, one.prompt]) for one in self._recipe.passes]
+
+
+def _all_lost(reasons: list[str]) -> str:
+    kinds = sorted({reason.partition(":")[0] for reason in reasons})
+    return f"all {len(reasons)} candidates lost: {', '.join(kinds)}"

@@ -1,127 +1,105 @@
-"""The candidates for one photo: painted, judged, and the best of them finished."""
+"""Scores candidates, by what the filter sees in each and saw in the source photo."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import cache
 
 import numpy as np
 
-from whitecap.arrays import Floats, Photo, Region, Size
-from whitecap.bundle.manifest import Manifest
+from whitecap.arrays import Floats, Mask, Photo, Region
+from whitecap.datasets.classes import NO_INDEX, LabelClass
 from whitecap.datasets.records import Record
-from whitecap.engines.networks import Networks
-from whitecap.imaging.blending import BlendMask
-from whitecap.recipes.schema import RepaintRecipe
-from whitecap.runtime.diffusion.noise import NoiseStream, normal
-from whitecap.runtime.diffusion.plans import Schedule
-from whitecap.runtime.diffusion.vae import SMALL_DECODER
-from whitecap.runtime.pipeline import Pace, Request
-from whitecap.runtime.repaint.inpainting import Inpainting
-from whitecap.runtime.repaint.jury import Jury
-from whitecap.runtime.repaint.scoring import Verdict
+from whitecap.imaging.regions import connected_parts, dilated
+from whitecap.recipes.schema import Filter
+from whitecap.runtime.checks.checker import Checker
+
+FILTER_PATCHES = 22  # across one of CLIPSeg's tiles; it cannot place an edge more finely than one
 
 
 @dataclass(frozen=True)
-class Studio:
-    """What all photos of a run share."""
-
-    networks: Networks
-    manifest: Manifest
-    recipe: RepaintRecipe
-    texts: list[Floats]  # the negative and positive embedding of each pass
-    jury: Jury
-
-
-@dataclass(frozen=True)
-class Job:
-    task: Request
-    photo: Photo
-    ground: list[str]
-    blend_mask: BlendMask
-    vegetation: Region  # empty without a landscape pass
-    tile: Size
-
-
-@dataclass
 class Candidate:
     index: int
     latent: Floats
     image: Photo
-    verdict: Verdict
+    doubtful: Region  # repainted pixels whose label was not confirmed
+    fault: str | None = None
+    scores: dict[str, float] = field(default_factory=dict)
 
-    def record(self, winner: "Candidate | None") -> Record:
-        reason = None if self is winner else self.verdict.fault or "lower overlap"
-        return {"index": self.index, **self.verdict.scores, "reason": reason}
+    def record(self, has_won: bool) -> Record:
+        return {"index": self.index, **self.scores, "reason": None if has_won else self.fault or "lower overlap"}
 
 
-class Contest:
-    def __init__(self, studio: Studio, job: Job, schedule: Schedule) -> None:
-        self.candidates: list[Candidate] = []
-        self._studio, self._job, self._schedule = studio, job, schedule
-        self._inpainting = Inpainting(studio.networks, studio.manifest, job.photo, job.blend_mask.region, job.tile)
-        scale = self._inpainting.grid.scale
-        self._trial = studio.jury.trial(job.task.mask, job.photo, job.blend_mask.region, job.vegetation, scale)
-        self._at_once = studio.recipe.surface.candidates if studio.jury.judges else 1  # or the first would win
-        # All candidates take the early steps. Only one that leads takes the late ones.
-        judged_at = (
-            max(round(schedule.plan.preview * len(schedule.steps)), 1) if self._at_once > 1 else len(schedule.steps)
-        )
-        self._early, self._late = schedule.steps[:judged_at], schedule.steps[judged_at:]
+class CandidateScorer:
+    """For the candidates of one photo. `label` is the source's, with the region set to `surface`."""
 
-    def hold(self, pace: Pace) -> Candidate | None:
-        most, early = self._studio.recipe.surface.max_candidates, self._at_once * len(self._early)
-        share = early / (early + len(self._late) + len(self._schedule.steps) * self._job.vegetation.any())
-        for first in range(0, most, self._at_once):
-            self.candidates += self._entries(range(first, min(first + self._at_once, most)), pace.part(0, share))
-            sound = [candidate for candidate in self.candidates if candidate.verdict.fault is None]
-            for best in sorted(sound, key=lambda candidate: -candidate.verdict.scores.get("overlap", 0)):
-                self._finish(best, pace.part(share, 1 - share))
-                if best.verdict.fault is None:
-                    return best
-            if not pace.may_retry():
-                break
-            pace = pace.part(1, 0)
-        return None
+    def __init__(
+        self,
+        checker: Checker | None,
+        settings: Filter,
+        surface: LabelClass,
+        photo: Photo,
+        label: Mask,
+        region: Region,
+        watched: Region,
+        scale: float,
+    ) -> None:
+        """`watched` holds all that may change, so that the source and every candidate are seen on the same tiles."""
+        self._checker = checker
+        self._settings = settings
+        self._surface = surface
+        self._label = label
+        self._region = region
+        self._filter = checker.filter if checker else None
+        if self._filter:
+            self._tiles = self._filter.tiles_on(watched, scale)
+            self._expected = self._filter.vocabulary.indices(label)
+            reach = round(self._filter.tile.width / scale / FILTER_PATCHES)
+            before = self._filter.word_map(photo, self._tiles), self._expected
+            self._accounted_for = cache(lambda word: dilated((before[0] == word) | (before[1] == word), reach))
 
-    def _entries(self, indices: range, pace: Pace) -> Iterator[Candidate]:
-        inpainting, size, text = self._inpainting, self._schedule.batch_size, self._studio.texts[0]
-        small = self._schedule.plan.small_decoder or (
-            bool(self._late) and SMALL_DECODER in self._studio.networks.graphs
-        )
-        for done in range(0, len(indices), size):
-            batch, part = indices[done : done + size], pace.part(done, len(indices[done : done + size]), len(indices))
-            noise = np.stack(
-                [normal(self._job.task.seed, i, NoiseStream.CANDIDATE, inpainting.latent_shape) for i in batch]
-            )
-            latents, cleans = inpainting.denoise(noise, text, self._schedule, self._early, part)
-            for index, latent, clean in zip(batch, latents, cleans, strict=True):
-                yield Candidate(index, latent, *self._judged(clean if self._late else latent, small))
-                part.advance(1)
+    def filtered(self, index: int, latent: Floats, image: Photo, changed: Region) -> Candidate:
+        """The region should show the surface, and no new obstacle may stand in `changed`."""
+        if self._filter is None:
+            return Candidate(index, latent, image, np.zeros_like(changed))
+        words = self._filter.vocabulary.words
+        seen = self._filter.word_map(image, self._tiles)
+        confirmed = self._region & (seen == words.index(self._surface.phrase))
+        coverage = _share(confirmed, self._region)
+        overlap = _share(seen == self._expected, (seen != NO_INDEX) & (self._expected != NO_INDEX))
+        fault = None
+        if obstacle := self._largest_new_obstacle(seen, changed, self._filter.vocabulary.obstacle_indices):
+            word, area = obstacle
+            fault = f"new obstacle: {words[word]} ({area} pixels)"
+        elif coverage < self._settings.min_coverage:
+            fault = f"low coverage: {self._surface.phrase} on {coverage:.0%} of the region"
+        scores = {"coverage": round(coverage, 4), "overlap": round(overlap, 4)}
+        return Candidate(index, latent, image, self._region & ~confirmed, fault, scores)
 
-    def _judged(self, latent: Floats, small: bool) -> tuple[Photo, Verdict]:
-        image = self._job.blend_mask.paste(self._job.photo, self._inpainting.photo(latent, small))
-        return image, self._trial.filtered(image, self._job.blend_mask.region)
+    def checked(self, candidate: Candidate) -> Candidate:
+        """By the fitted head too, if it knows the surface."""
+        if self._checker is None or not self._checker.head_classes or candidate.fault:
+            return candidate
+        result = self._checker.check(candidate.image, self._label, self._region)
+        doubtful = candidate.doubtful | result.doubtful
+        return replace(candidate, fault=result.fault, doubtful=doubtful, scores=candidate.scores | result.scores())
 
-    def _finish(self, candidate: Candidate, pace: Pace) -> None:
-        """Whatever changes the picture has it filtered again."""
-        job, schedule = self._job, self._schedule
-        if self._late:
-            (latent,), _ = self._inpainting.denoise(
-                candidate.latent[None], self._studio.texts[0], schedule, self._late, pace
-            )
-            candidate.image, candidate.verdict = self._judged(latent, schedule.plan.small_decoder)
-        if job.vegetation.any() and candidate.verdict.fault is None:
-            candidate.image = self._landscape(candidate, pace)
-            candidate.verdict = self._trial.filtered(candidate.image, job.blend_mask.region | job.vegetation)
-        candidate.verdict = self._trial.checked(candidate.image, candidate.verdict)
+    def _largest_new_obstacle(self, seen: Mask, changed: Region, obstacles: list[int]) -> tuple[int, int] | None:
+        """Its word and area. It is new if neither the label nor the view of the source had that word nearby."""
+        new = np.zeros_like(changed)
+        for word in obstacles:
+            shown = changed & (seen == word)
+            if shown.any():
+                new |= shown & ~self._accounted_for(word)
+        largest = max(connected_parts(new), key=lambda part: np.count_nonzero(part.own), default=None)
+        if largest is None or largest.own.sum() < self._settings.min_obstacle_pixels:
+            return None
+        return int(np.bincount(seen[largest.box][largest.own]).argmax()), int(largest.own.sum())
 
-    def _landscape(self, candidate: Candidate, pace: Pace) -> Photo:
-        studio, job, schedule = self._studio, self._job, self._schedule
-        assert studio.recipe.landscape is not None
-        inpainting = Inpainting(studio.networks, studio.manifest, candidate.image, job.vegetation, job.tile)
-        steps = schedule.steps[-max(int(len(schedule.steps) * studio.recipe.landscape.strength), 1) :]
-        z = normal(job.task.seed, candidate.index, NoiseStream.LANDSCAPE, inpainting.latent_shape)[None]
-        if studio.recipe.landscape.strength < 1:
-            z = inpainting.noised(z, steps[0])
-        (latent,), _ = inpainting.denoise(z, studio.texts[1], schedule, steps, pace)
-        painted = inpainting.photo(latent, schedule.plan.small_decoder)
-        return BlendMask(job.vegetation, studio.recipe.surface.blend).paste(candidate.image, painted)
+
+def by_overlap(candidates: list[Candidate]) -> list[Candidate]:
+    """Those without a fault, the best first."""
+    sound = [candidate for candidate in candidates if candidate.fault is None]
+    return sorted(sound, key=lambda candidate: -candidate.scores.get("overlap", 0))
+
+
+def _share(part: Region, whole: Region) -> float:
+    return int(np.count_nonzero(part & whole)) / (int(np.count_nonzero(whole)) or 1)

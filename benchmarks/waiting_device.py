@@ -1,0 +1,156 @@
+"""A simulated device that only waits. It computes nothing, so all the CPU time of a run on it is the host's.
+
+Like a GPU, it queues the graphs whose results stay on it, and makes the caller wait for the others. Each graph takes
+time in proportion to its arithmetic at full size. Its results have full-size shapes, and pass the check:
+
+- The marine decoder gives the source's own photo. Every fourth time it gives it upside down, to be rejected.
+- The checker gives the real DINOv2's features, which it computes during the warm-up and remembers.
+- The inpainter's decoder gives bright noise, and the filter sees snow everywhere.
+"""
+
+import threading
+import time
+import zlib
+from collections.abc import Mapping
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from whitecap.arrays import CELL, Size
+from whitecap.bundle.graphs import CHECKER, SMALL_DECODER
+from whitecap.bundle.manifest import Bundle
+from whitecap.engines.graph import Graph
+from whitecap.engines.selection import open_engine
+from whitecap.imaging.resize import resize_photo
+from whitecap.runtime.diffusion.text import FILTER_TOKENIZER, Tokenizer
+from whitecap.runtime.diffusion.vae import to_signed
+
+# For one branch, picture or word, at 512x512. The checker's is for one patch.
+GFLOP = {"control": 269, "unet_head": 108, "unet_down": 154, "unet_bottom": 100, "unet_up": 244, "unet_tail": 135}
+GFLOP |= {"unet_last": 63, "condition_encoder": 15, "text_encoder": 13, "vae_encoder": 1117, "vae_decoder": 2515}
+GFLOP |= {SMALL_DECODER: 141, CHECKER: 0.06, "filter_image": 75, "filter_decoder": 1}
+TEXT_WIDTH = {"generate": 768, "repaint": 1024}
+
+
+class Handle(NamedTuple):
+    """A result that stays on the device."""
+
+    array: Any = None
+
+
+class WaitingDevice:
+    name = "simulated"
+    device = "a device that only waits"
+    version = ""
+    has_int8 = False
+    cache = None
+
+    def __init__(self, bundle: Bundle) -> None:
+        self.seconds_per_gflop = 0.0  # 0 during the warm-up
+        self.gflop = 0.0
+        self.busy: list[tuple[float, float]] = []  # each call's start and end
+        self.photo = threading.local()  # the one that this thread read last
+        self._bundle = bundle
+        self._cpu = open_engine("cpu", bundle.folder)
+        self._free_at = 0.0
+        self._features: dict[Any, np.ndarray] = {}
+        self._pictures: dict[Any, np.ndarray] = {}
+        self._decoded = 0
+
+    def load(self, graph: Graph) -> Any:
+        calls = 0
+
+        def call(inputs: Mapping[str, Any]) -> dict[str, Any]:
+            nonlocal calls
+            calls += 1
+            if calls == 1:  # the replay of the reference outputs
+                with np.load(self._bundle.folder / graph.reference_file) as reference:
+                    return {name: reference[name] for name in graph.outputs}
+            for array in inputs.values():
+                if isinstance(array, np.ndarray):
+                    array.copy()  # the upload
+            self._queue(graph.name, inputs)
+            if graph.name == "unet_stem":
+                self.photo.latent_sides = inputs["latent"].shape[2:]
+            if all(spec.on_device for spec in graph.outputs.values()):
+                return dict.fromkeys(graph.outputs, Handle(inputs.get("meanings")))
+            results = self._results(graph, inputs)
+            time.sleep(max(self._free_at - time.monotonic(), 0))
+            return {name: result.copy() for name, result in zip(graph.outputs, results, strict=True)}  # the download
+
+        return call
+
+    def can_overlap(self, graph: Graph) -> bool:
+        return False
+
+    def keep(self, tensor: Any) -> Any:
+        return tensor
+
+    def fetch(self, tensor: Any) -> np.ndarray:
+        return tensor
+
+    def _queue(self, name: str, inputs: Mapping[str, Any]) -> None:
+        rows = next((len(inputs[key]) for key in ("text", "meanings") if key in inputs), 1)
+        gflop = GFLOP.get(name, 0) * (np.prod(inputs["patches"].shape[:-1]) if name == CHECKER else rows)
+        start = max(self._free_at, time.monotonic())
+        self._free_at = start + gflop * self.seconds_per_gflop
+        self.busy.append((start, self._free_at))
+        self.gflop += gflop
+
+    def _results(self, graph: Graph, inputs: Mapping[str, Any]) -> list[np.ndarray]:
+        name, method = graph.name, self._bundle.manifest.recipe.method
+        if name == "text_encoder":
+            return [_noise(1, 77, TEXT_WIDTH[method])]
+        if name == "unet_last":
+            return [_noise(len(inputs["text"]), 4, *self.photo.latent_sides)]
+        if name == "vae_encoder":
+            return [_noise(1, 4, *(side // CELL for side in inputs["pixels"].shape[2:]))]
+        if name == CHECKER:
+            return [self._checker(graph, inputs)]
+        if name == "filter_text":  # its first value says whether the word is snow
+            is_snow = np.array_equal(inputs["token_ids"], Tokenizer(self._bundle.folder / FILTER_TOKENIZER)("snow"))
+            return [np.full((1, 512), is_snow, np.float32)]
+        if name == "filter_decoder":
+            return [_logits(tuple(inputs["meanings"][:, 0]), self._bundle.manifest.filter.tile)]
+        size = Size(CELL * inputs["latent"].shape[3], CELL * inputs["latent"].shape[2])
+        return [self._marine_picture(size) if method == "generate" else _snow(size)]
+
+    def _marine_picture(self, size: Size) -> np.ndarray:
+        self._decoded += 1
+        is_wrong = self._decoded % 4 == 0
+        key = self.photo.name, is_wrong
+        if key not in self._pictures:
+            for wrong, photo in ((False, self.photo.pixels), (True, np.flipud(self.photo.pixels))):
+                self._pictures[self.photo.name, wrong] = np.ascontiguousarray(
+                    to_signed(resize_photo(photo, size))[None]
+                )
+        return self._pictures[key]
+
+    def _checker(self, graph: Graph, inputs: Mapping[str, Any]) -> np.ndarray:
+        """A view that the warm-up did not meet gets the features of the last one of its shape."""
+        patches = inputs["patches"]
+        key = patches.shape, zlib.crc32(patches.ravel()[::997].tobytes())
+        if key not in self._features and (not self.seconds_per_gflop or patches.shape not in self._features):
+            self._features[key] = self._real_checker(graph.name)(inputs)["patch_features"]
+            self._features[patches.shape] = self._features[key]
+        return self._features.get(key, self._features[patches.shape])
+
+    @cache
+    def _real_checker(self, name: str) -> Any:
+        return self._cpu.load(next(graph for graph in self._bundle.manifest.graphs if graph.name == name))
+
+
+@cache
+def _noise(*shape: int) -> np.ndarray:
+    return np.random.default_rng(0).standard_normal(shape, np.float32)
+
+
+@cache
+def _snow(size: Size) -> np.ndarray:
+    return 0.7 + 0.05 * _noise(1, 3, size.height, size.width)
+
+
+@cache
+def _logits(is_snow: tuple[float, ...], tile: Size) -> np.ndarray:
+    return _noise(len(is_snow), tile.height, tile.width) - 8 + 16 * np.float32(is_snow)[:, None, None]

@@ -1,0 +1,28 @@
+"""Bundles that take minutes to export, and are kept under work/."""
+
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import constants
+
+import whitecap
+from support import checkpoints
+
+WORK = Path("work")
+
+
+def bundle(name: str, recipe: str, **options: Any) -> Path:
+    """Exported on first use, and kept under work/."""
+    if not (WORK / name).exists():
+        whitecap.export(recipe, WORK / name, **options)
+    return WORK / name
+
+
+def full_size(recipe: str) -> tuple[Path, Path]:
+    """Checkpoints of the published sizes with random weights, and their bundle."""
+    models = {"marine": checkpoints.full_marine, "snow": checkpoints.full_snow}[recipe](WORK / "full" / recipe)
+    parts = {"base": models / "base", "filter": checkpoints.full_clipseg(WORK / "full/snow") / "filter"}
+    parts |= {"decoder": checkpoints.full_decoder(WORK / "full/decoder")}
+    parts |= {"controlnet": models / "controlnet"} if recipe == "marine" else {}
+    parts["checker"] = not constants.HF_HUB_OFFLINE  # the races can do without
+    return models, bundle(f"full/{recipe}-bundle", recipe, **parts)

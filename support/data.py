@@ -1,0 +1,23 @@
+"""The real datasets beside the checkout."""
+
+from pathlib import Path
+
+import whitecap
+
+DATA = Path("../shared/data")
+
+
+def is_held_out(stem: str) -> bool:
+    """Neighbouring frames show one scene, so whole recordings are kept from training."""
+    return stem.startswith("old_") or int(stem.rstrip("m")) <= 130
+
+
+def lars() -> whitecap.Dataset:
+    return whitecap.Dataset.open(DATA / "lars/val")
+
+
+def held_out_mastr() -> tuple[whitecap.Dataset, whitecap.Dataset]:
+    """The recordings that the starter was trained on, and the others."""
+    dataset = whitecap.Dataset.open(DATA / "mastr1325-256", split="all")
+    trained, held_out = ([s for s in dataset.sources if is_held_out(s.mask.stem) == held] for held in (False, True))
+    return whitecap.Dataset(trained, dataset.classes), whitecap.Dataset(held_out, dataset.classes)

@@ -1,0 +1,29 @@
+"""The names and shapes of graphs that the exporter, the builder and the runtime must agree on."""
+
+from dataclasses import dataclass
+
+from whitecap.arrays import Size
+
+SMALL_DECODER = "vae_small_decoder"
+KEY_TOKENS = "key_tokens"  # an input of the denoiser that bundles of format 1 lack
+POOLING = 2  # of its keys, along each side
+PHRASES_AT_ONCE = 16  # in one call of the filter's decoder
+
+CHECKER = "checker"
+PATCH = 14  # pixels
+WHOLE = Size(518, 392)  # a view of the whole picture
+CLOSE = Size(140, 140)  # a close look at a part of it
+# One graph serves both views: it takes patches, and each one's row in a table of positions.
+TOKENS = {size: size.width * size.height // PATCH**2 for size in (WHOLE, CLOSE)}
+FIRST_POSITION = {WHOLE: 0, CLOSE: TOKENS[WHOLE]}
+
+
+@dataclass(frozen=True)
+class Conditioner:
+    """How a mask steers the UNet. A result named `residual_of_X` is added to the UNet's tensor X."""
+
+    once: tuple[str, ...]  # graphs that run on the `condition` of a picture, before the first step
+    each_step: tuple[str, ...]  # graphs that run before the UNet's, at each step that is computed in full
+
+
+CONTROLNET = Conditioner(once=("condition_encoder",), each_step=("control",))

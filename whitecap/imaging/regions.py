@@ -1,0 +1,64 @@
+"""Connected parts of a region, and their boxes."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from scipy import ndimage
+
+from whitecap.arrays import Region
+
+EIGHT_NEIGHBOURS = np.ones((3, 3), bool)
+Box = tuple[slice, ...]  # rows and columns
+
+
+class Part(NamedTuple):
+    box: Box
+    own: Region  # its pixels within the box
+
+    @property
+    def width(self) -> int:
+        return int(self.own.shape[1])
+
+    def thickness(self, x_scale: float = 1, y_scale: float = 1) -> float:
+        """Its area over its length, once it is scaled."""
+        length = max(self.own.shape[0] * y_scale, self.own.shape[1] * x_scale)
+        return float(np.count_nonzero(self.own) * x_scale * y_scale / length)
+
+
+def connected_parts(region: Region) -> Iterator[Part]:
+    """From the top left. Only the rows that hold any of the region are labelled."""
+    rows = np.flatnonzero(region.any(axis=1))
+    if len(rows) == 0:
+        return
+    top = int(rows[0])
+    numbers, _ = ndimage.label(region[top : rows[-1] + 1], EIGHT_NEIGHBOURS)
+    for number, (ys, xs) in enumerate(ndimage.find_objects(numbers), 1):
+        yield Part((slice(top + ys.start, top + ys.stop), xs), numbers[ys, xs] == number)
+
+
+def grown(box: Box, margin: int) -> Box:
+    return tuple(slice(max(side.start - margin, 0), side.stop + margin) for side in box)
+
+
+def centre_of(box: Box) -> tuple[float, float]:
+    """y and x"""
+    return (box[0].start + box[0].stop) / 2, (box[1].start + box[1].stop) / 2
+
+
+def dilated(region: Region, reach: int) -> Region:
+    """Every pixel within `reach` of the region, along each axis. Shifts that double are far faster than a filter."""
+    region = region.copy()
+    for view in (region, region.T):
+        done = 0
+        while done < reach:
+            shift = min(done + 1, reach - done)
+            view[shift:] |= view[:-shift]
+            view[:-shift] |= view[shift:]
+            done += shift
+    return region
+
+
+def eroded(region: Region, reach: int) -> Region:
+    """The picture's own border is no edge."""
+    return ~dilated(~region, reach)
