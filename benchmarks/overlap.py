@@ -50,7 +50,7 @@ def run_on(device: WaitingDevice, words: list[object]) -> tuple[list[dict], floa
 
     def reading(self: SampleMaker, *given: object) -> object:
         found = read(self, *given)
-        device.photo.name, device.photo.pixels = found.source.name, found.photo
+        device.thread.name, device.thread.pixels = found.source.name, found.photo
         return found
 
     def starting(self: SampleMaker, *given: object) -> None:

@@ -27,8 +27,9 @@ from whitecap.runtime.diffusion.text import FILTER_TOKENIZER, Tokenizer
 from whitecap.runtime.diffusion.vae import to_signed
 
 # For one branch, picture or word, at 512x512. The checker's is for one patch.
-GFLOP = {"control": 269, "unet_head": 108, "unet_down": 154, "unet_bottom": 100, "unet_up": 244, "unet_tail": 135}
-GFLOP |= {"unet_last": 63, "condition_encoder": 15, "text_encoder": 13, "vae_encoder": 1117, "vae_decoder": 2515}
+DENOISER = {"control": 269, "unet_head": 108, "unet_down": 154, "unet_bottom": 100, "unet_up": 244}
+DENOISER |= {"unet_tail": 135, "unet_last": 63}
+GFLOP = DENOISER | {"condition_encoder": 15, "text_encoder": 13, "vae_encoder": 1117, "vae_decoder": 2515}
 GFLOP |= {SMALL_DECODER: 141, CHECKER: 0.06, "filter_image": 75, "filter_decoder": 1}
 TEXT_WIDTH = {"generate": 768, "repaint": 1024}
 
@@ -50,9 +51,10 @@ class WaitingDevice:
         self.seconds_per_gflop = 0.0  # 0 during the warm-up
         self.gflop = 0.0
         self.busy: list[tuple[float, float]] = []  # each call's start and end
-        self.photo = threading.local()  # the one that this thread read last
+        self.thread = threading.local()  # the source that a thread works on, and the shapes of its last call
         self._bundle = bundle
-        self._cpu = open_engine("cpu", bundle.folder)
+        checker = next((graph for graph in bundle.manifest.graphs if graph.name == CHECKER), None)
+        self._real_checker = checker and open_engine("cpu", bundle.folder).load(checker)
         self._free_at = 0.0
         self._features: dict[Any, np.ndarray] = {}
         self._pictures: dict[Any, np.ndarray] = {}
@@ -72,7 +74,7 @@ class WaitingDevice:
                     array.copy()  # the upload
             self._queue(graph.name, inputs)
             if graph.name == "unet_stem":
-                self.photo.latent_sides = inputs["latent"].shape[2:]
+                self.thread.latent_sides = inputs["latent"].shape[2:]
             if all(spec.on_device for spec in graph.outputs.values()):
                 return dict.fromkeys(graph.outputs, Handle(inputs.get("meanings")))
             results = self._results(graph, inputs)
@@ -91,7 +93,9 @@ class WaitingDevice:
         return tensor
 
     def _queue(self, name: str, inputs: Mapping[str, Any]) -> None:
-        rows = next((len(inputs[key]) for key in ("text", "meanings") if key in inputs), 1)
+        if "sample_of_branch" in inputs:
+            self.thread.branches = len(inputs["sample_of_branch"])
+        rows = self.thread.branches if name in DENOISER else len(inputs["meanings"]) if "meanings" in inputs else 1
         gflop = GFLOP.get(name, 0) * (np.prod(inputs["patches"].shape[:-1]) if name == CHECKER else rows)
         start = max(self._free_at, time.monotonic())
         self._free_at = start + gflop * self.seconds_per_gflop
@@ -103,11 +107,11 @@ class WaitingDevice:
         if name == "text_encoder":
             return [_noise(1, 77, TEXT_WIDTH[method])]
         if name == "unet_last":
-            return [_noise(len(inputs["text"]), 4, *self.photo.latent_sides)]
+            return [_noise(len(inputs["sample_of_branch"]), 4, *self.thread.latent_sides)]
         if name == "vae_encoder":
             return [_noise(1, 4, *(side // CELL for side in inputs["pixels"].shape[2:]))]
         if name == CHECKER:
-            return [self._checker(graph, inputs)]
+            return [self._checker(inputs)]
         if name == "filter_text":  # its first value says whether the word is snow
             is_snow = np.array_equal(inputs["token_ids"], Tokenizer(self._bundle.folder / FILTER_TOKENIZER)("snow"))
             return [np.full((1, 512), is_snow, np.float32)]
@@ -119,26 +123,20 @@ class WaitingDevice:
     def _marine_picture(self, size: Size) -> np.ndarray:
         self._decoded += 1
         is_wrong = self._decoded % 4 == 0
-        key = self.photo.name, is_wrong
+        key = self.thread.name, is_wrong
         if key not in self._pictures:
-            for wrong, photo in ((False, self.photo.pixels), (True, np.flipud(self.photo.pixels))):
-                self._pictures[self.photo.name, wrong] = np.ascontiguousarray(
-                    to_signed(resize_photo(photo, size))[None]
-                )
+            for wrong, photo in ((False, self.thread.pixels), (True, np.flipud(self.thread.pixels))):
+                self._pictures[self.thread.name, wrong] = to_signed(resize_photo(photo, size))[None]
         return self._pictures[key]
 
-    def _checker(self, graph: Graph, inputs: Mapping[str, Any]) -> np.ndarray:
+    def _checker(self, inputs: Mapping[str, Any]) -> np.ndarray:
         """A view that the warm-up did not meet gets the features of the last one of its shape."""
         patches = inputs["patches"]
         key = patches.shape, zlib.crc32(patches.ravel()[::997].tobytes())
         if key not in self._features and (not self.seconds_per_gflop or patches.shape not in self._features):
-            self._features[key] = self._real_checker(graph.name)(inputs)["patch_features"]
+            self._features[key] = self._real_checker(inputs)["patch_features"]
             self._features[patches.shape] = self._features[key]
         return self._features.get(key, self._features[patches.shape])
-
-    @cache
-    def _real_checker(self, name: str) -> Any:
-        return self._cpu.load(next(graph for graph in self._bundle.manifest.graphs if graph.name == name))
 
 
 @cache

@@ -28,7 +28,7 @@ class Job(Generic[Result]):
     share: float = 0.0  # that is done
     seconds_each: float = 0.0  # for a sample, from reading to encoding; 0 if there was nothing to make
     making_seconds: float = 0.0  # of those, what the latency counts
-    future: Future[list[Result]] = field(default_factory=Future)
+    future: Future[list[Result] | None] = field(default_factory=Future)
 
 
 class Executor(Generic[Result]):
@@ -108,11 +108,10 @@ class Executor(Generic[Result]):
             if wait([job.future], REPORT_EVERY).done:
                 break
         self._jobs.popleft()
-        try:
-            results = job.future.result()
-        except StoppedError:
+        results = job.future.result()
+        if results is None:
             if not self._has_results:
-                raise self._deadline.too_short("the first sample", self._first.seconds_left()) from None
+                raise self._deadline.too_short("the first sample", self._first.seconds_left())
             self._is_over = True
             return []
         self._has_results = True
@@ -122,8 +121,8 @@ class Executor(Generic[Result]):
             self._batch_size = int(min(self._batch_size, largest))
         return results
 
-    def _work(self, job: Job[Result]) -> list[Result]:
-        """The whole way of a batch, on one of the pool's threads."""
+    def _work(self, job: Job[Result]) -> list[Result] | None:
+        """The whole way of a batch, on one of the pool's threads. None if it was stopped."""
         clock = self._maker.networks.thread_clock
         start = clock()
         try:
@@ -133,6 +132,8 @@ class Executor(Generic[Result]):
             samples = self._make(inputs, job)
             self._begin_step("encoding")
             results = [self._encode(sample, given) for sample, given in zip(samples, inputs, strict=True)]
+        except StoppedError:
+            return None  # a stored exception would hold on to the batch's memory and threads
         finally:
             self._deadline.end_step(clock)
         if job.share > 0:
