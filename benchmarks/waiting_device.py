@@ -13,12 +13,13 @@ import time
 import zlib
 from collections.abc import Mapping
 from functools import cache
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from whitecap.arrays import CELL, Size
-from whitecap.bundle.graphs import CHECKER, SMALL_DECODER
+from whitecap.bundle.graphs import BEST_WORD, CHECKER, PHRASES_AT_ONCE, SMALL_DECODER
 from whitecap.bundle.manifest import Bundle
 from whitecap.engines.graph import Graph
 from whitecap.engines.selection import open_engine
@@ -113,10 +114,10 @@ class WaitingDevice:
         if name == CHECKER:
             return [self._checker(inputs)]
         if name == "filter_text":  # its first value says whether the word is snow
-            is_snow = np.array_equal(inputs["token_ids"], Tokenizer(self._bundle.folder / FILTER_TOKENIZER)("snow"))
+            is_snow = np.array_equal(inputs["token_ids"], _snow_ids(self._bundle.folder))
             return [np.full((1, 512), is_snow, np.float32)]
-        if name == "filter_decoder":
-            return [_logits(tuple(inputs["meanings"][:, 0]), self._bundle.manifest.filter.tile)]
+        if name == BEST_WORD:
+            return [_best_word(tuple(inputs["logits"].array[:, 0]), self._bundle.manifest.filter.tile)]
         size = Size(CELL * inputs["latent"].shape[3], CELL * inputs["latent"].shape[2])
         return [self._marine_picture(size) if method == "generate" else _snow(size)]
 
@@ -140,6 +141,11 @@ class WaitingDevice:
 
 
 @cache
+def _snow_ids(folder: Path) -> np.ndarray:
+    return Tokenizer(folder / FILTER_TOKENIZER)("snow")
+
+
+@cache
 def _noise(*shape: int) -> np.ndarray:
     return np.random.default_rng(0).standard_normal(shape, np.float32)
 
@@ -150,5 +156,6 @@ def _snow(size: Size) -> np.ndarray:
 
 
 @cache
-def _logits(is_snow: tuple[float, ...], tile: Size) -> np.ndarray:
-    return _noise(len(is_snow), tile.height, tile.width) - 8 + 16 * np.float32(is_snow)[:, None, None]
+def _best_word(is_snow: tuple[float, ...], tile: Size) -> np.ndarray:
+    best = 1000 * PHRASES_AT_ONCE * max(is_snow) + PHRASES_AT_ONCE - 1 - np.argmax(is_snow)
+    return np.full((tile.height, tile.width), best, np.float32)

@@ -12,10 +12,11 @@ from support import references
 from support.tools import noise_photo, psnr
 from whitecap.arrays import Size
 from whitecap.bundle.engines import open_networks
+from whitecap.bundle.graphs import BEST_WORD
 from whitecap.bundle.manifest import Bundle
 from whitecap.imaging.tiles import TileGrid
 from whitecap.recipes import load_recipe
-from whitecap.runtime.checks.segmenters import Filter
+from whitecap.runtime.checks.segmenters import Filter, best_words
 from whitecap.runtime.diffusion.plans import EXACT
 from whitecap.runtime.diffusion.text import TEXT_TOKENIZER, Tokenizer
 from whitecap.runtime.pipeline import unwatched
@@ -113,3 +114,17 @@ def test_the_filters_scores_are_transformers_own_and_that_can_fail(snow_bundle, 
     assert error(tile[..., ::-1].copy(), words) > 1e-2
     processor.image_processor.do_normalize = False
     assert error(tile, words) > 1e-2
+
+
+def test_the_best_word_on_the_device_is_numpys(snow_bundle, networks):
+    filter = Filter(Bundle.open(snow_bundle), networks, package.read_classes("rugd").ready(), ["dog"])
+    tile, obstacles = PHOTO[:96, :96], filter.vocabulary.obstacle_indices
+    log_odds = np.stack(filter.segmenter.log_odds(tile))
+    wanted, found = best_words(log_odds, obstacles), filter.segmenter.best_words(tile, obstacles)
+    assert (len(np.unique(wanted)) > 4, wanted.max() >= 16) == (True, True)
+    wanted_odds, found_odds = np.take_along_axis(log_odds, np.stack([wanted, found]), 0)
+    assert np.abs(found_odds - wanted_odds).max() <= 1 / 1024  # only near ties may go either way
+    assert np.isin(found, obstacles)[(log_odds[obstacles] > 0).any(0)].all()
+    logits = np.zeros((2, 96, 96), np.float32)
+    logits[1, 5, 5] = np.nan
+    assert np.isnan(networks(BEST_WORD, logits=logits, is_obstacle=np.zeros(2), position=np.arange(2))["best"][5, 5])

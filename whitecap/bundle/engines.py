@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from whitecap.arrays import Size
-from whitecap.bundle.graphs import CLOSE, PHRASES_AT_ONCE, POOLING, TOKENS, WHOLE
+from whitecap.bundle.graphs import CLOSE, CLOSE_LOOKS_AT_ONCE, PHRASES_AT_ONCE, POOLING, TOKENS, WHOLE
 from whitecap.bundle.manifest import Bundle
 from whitecap.engines.graph import Graph, Profile
 from whitecap.engines.networks import Networks
@@ -17,11 +17,14 @@ RELEASED_EARLY = {"generate": ("filter_text",), "repaint": ("filter_text", "text
 
 
 def profiles(bundle: Bundle, sizes: Sequence[Size], batch_size: int) -> list[Profile]:
-    """One for each size. A profile that spanned sizes would cost speed and scratch memory."""
+    """One for each size, and one for close looks. A profile that spanned sizes would cost speed and scratch memory."""
     branches = BRANCHES[bundle.manifest.recipe.method] * batch_size
-    most = {"samples": batch_size, "branches": branches, "phrases": PHRASES_AT_ONCE}
-    least, most = dict.fromkeys(most, 1) | {"tokens": TOKENS[CLOSE]}, most | {"tokens": TOKENS[WHOLE]}
-    return [(least | _sides(size, POOLING), most | _sides(size, 1)) for size in sizes]
+    least = {"samples": 1, "branches": 1, "phrases": 1, "views": 1}
+    most = {"samples": batch_size, "branches": branches, "phrases": PHRASES_AT_ONCE, "views": 1}
+    whole, close = {"tokens": TOKENS[WHOLE]}, {"tokens": TOKENS[CLOSE]}
+    by_size = [(least | whole | _sides(size, POOLING), most | whole | _sides(size, 1)) for size in sizes]
+    least, most = by_size[0]
+    return [*by_size, (least | close, most | close | {"views": CLOSE_LOOKS_AT_ONCE})]
 
 
 def _sides(size: Size, pooling: int) -> dict[str, int]:

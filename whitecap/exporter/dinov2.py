@@ -13,6 +13,7 @@ from whitecap.checkpoints.hub import Checkpoint
 from whitecap.exporter.diffusion import require_match
 from whitecap.exporter.eager import Tracer
 from whitecap.exporter.layers import self_attention
+from whitecap.exporter.onnx_writer import REFERENCE_EXTENTS
 from whitecap.exporter.segments import Axes, Segment, Tensors
 from whitecap.runtime.checks.features import checker_inputs
 
@@ -34,11 +35,12 @@ class PatchEncoder(Segment):
         self.class_token, self.positions = nn.Buffer(whole[:1]), nn.Buffer(torch.cat([whole[1:], close[1:]]))
 
     def dynamic_axes(self, name: str) -> Axes:
-        return {0: "tokens"}
+        return {0: "tokens"} if name == "position_index" else {0: "views", 1: "tokens"}
 
     def forward(self, given: Tensors) -> dict[str, Tensor]:
         patches = nn.functional.linear(given["patches"], self.projection)
-        tokens = torch.cat([self.class_token, patches + self.positions.index_select(0, given["position_index"])])[None]
+        placed = patches + self.positions.index_select(0, given["position_index"])
+        tokens = torch.cat([self.class_token.expand(patches.shape[0], 1, -1), placed], 1)
         states = []
         for layer in self.layers:
             attention = layer.attention
@@ -46,7 +48,7 @@ class PatchEncoder(Segment):
             tokens = tokens + layer.layer_scale1(mixed)
             tokens = tokens + layer.layer_scale2(layer.mlp(layer.norm2(tokens)))
             states.append(tokens)
-        return {"patch_features": torch.cat([self.norm(states[-1]), self.norm(states[self.tap - 1])], 2)[0, 1:]}
+        return {"patch_features": torch.cat([self.norm(states[-1]), self.norm(states[self.tap - 1])], 2)[:, 1:]}
 
 
 def _normalised(pixels: Tensor) -> Tensor:
@@ -59,8 +61,8 @@ def export_dinov2(checkpoint: Checkpoint, tracer: Tracer) -> None:
     segment = tracer.segments[CHECKER] = PatchEncoder(model)
     coarse = Image.fromarray(np.random.default_rng(0).integers(256, size=(9, 9, 3), dtype=np.uint8))
     for size in (WHOLE, CLOSE):  # the last is the one that is stored
-        image = coarse.resize(size)
-        pixels = torch.from_numpy(np.array(image)).permute(2, 0, 1)[None] / 255
+        views = [coarse.rotate(90 * turns).resize(size) for turns in range(REFERENCE_EXTENTS["views"])]
+        pixels = torch.from_numpy(np.stack([np.asarray(view) for view in views])).permute(0, 3, 1, 2) / 255
         states = model(_normalised(pixels), output_hidden_states=True)
-        wanted = torch.cat([states.last_hidden_state, model.layernorm(states.hidden_states[segment.tap])], 2)[0, 1:]
-        require_match("checker", tracer(CHECKER, **checker_inputs(image))["patch_features"], wanted)
+        wanted = torch.cat([states.last_hidden_state, model.layernorm(states.hidden_states[segment.tap])], 2)[:, 1:]
+        require_match("checker", tracer(CHECKER, **checker_inputs(views))["patch_features"], wanted)

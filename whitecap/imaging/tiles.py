@@ -63,7 +63,7 @@ class TileGrid:
     def _padded(self, image: NDArray[np.uint8]) -> NDArray[np.uint8]:
         rows, columns = self.padded_shape
         more = [(0, rows - self.scaled.height), (0, columns - self.scaled.width), (0, 0)]
-        return np.pad(image, more[: image.ndim], "symmetric")
+        return np.pad(image, more[: image.ndim], "symmetric") if image.shape[:2] != (rows, columns) else image
 
 
 def best_tile_size(source: Size, sizes: Sequence[Size]) -> Size:

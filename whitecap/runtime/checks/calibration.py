@@ -22,7 +22,7 @@ from whitecap.threads import in_parallel, one_blas_thread
 FITTING = "Fitting the check"  # a stage of the progress
 # A threshold never goes below the first, as few pairs may all be easy, nor above the second, as one may be mislabelled.
 THRESHOLD_RANGES = {"layout": (0.025, 0.05), "lost": (0.9, 0.95), "invented": (0.75, 0.97)}
-PAIR_COST, HEAD_COST, VALIDATION_COST = 10, 4, 1  # roughly, in proportion, on a CPU
+PAIR_COST, HEAD_COST, VALIDATION_COST = 10, 6, 1  # roughly, in proportion, on a CPU
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 

@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image
 
 from whitecap.arrays import Floats, Mask, Size
-from whitecap.bundle.graphs import CHECKER, CLOSE, FIRST_POSITION, PATCH, TOKENS, WHOLE
+from whitecap.bundle.graphs import CHECKER, CLOSE, CLOSE_LOOKS_AT_ONCE, FIRST_POSITION, PATCH, TOKENS, WHOLE
 from whitecap.engines.networks import Networks
 from whitecap.imaging.resize import resize_mask
 from whitecap.runtime.diffusion.vae import finite
@@ -43,10 +43,12 @@ def view(picture: Image.Image, window: Window | None, size: Size) -> Image.Image
     return picture.resize(size, Image.Resampling.BICUBIC, (window.left * x_scale, window.top * y_scale, right, bottom))
 
 
-def checker_inputs(image: Image.Image) -> dict[str, np.ndarray]:
-    size = Size(*image.size)
-    blocks = np.asarray(image).reshape(size.height // PATCH, PATCH, size.width // PATCH, PATCH, 3)
-    patches = blocks.transpose(0, 2, 4, 1, 3).reshape(TOKENS[size], -1) / np.float32(255)
+def checker_inputs(views: Sequence[Image.Image]) -> dict[str, np.ndarray]:
+    """The views are of one size."""
+    size = Size(*views[0].size)
+    pixels = np.stack([np.asarray(view) for view in views])
+    blocks = pixels.reshape(len(views), size.height // PATCH, PATCH, size.width // PATCH, PATCH, 3)
+    patches = blocks.transpose(0, 1, 3, 5, 2, 4).reshape(len(views), TOKENS[size], -1) / np.float32(255)
     return {"patches": patches, "position_index": np.arange(TOKENS[size], dtype=np.int32) + FIRST_POSITION[size]}
 
 
@@ -64,5 +66,13 @@ def on_grid(mask: Mask) -> Mask:
 
 
 def _features(networks: Networks, views: Sequence[Image.Image], size: Size) -> list[Floats]:
-    rows = [networks(CHECKER, **checker_inputs(one))["patch_features"] for one in views]
-    return [finite(one, "checker's output").reshape(size.height // PATCH, size.width // PATCH, -1) for one in rows]
+    takes_batches = networks.graphs[CHECKER].inputs["patches"].dims[0] == "views"
+    at_once = CLOSE_LOOKS_AT_ONCE if takes_batches else 1
+    features: list[Floats] = []
+    for start in range(0, len(views), at_once):
+        inputs = checker_inputs(views[start : start + at_once])
+        if not takes_batches:
+            inputs["patches"] = inputs["patches"][0]
+        batch = finite(networks(CHECKER, **inputs)["patch_features"], "checker's output")
+        features.extend(batch.reshape(-1, size.height // PATCH, size.width // PATCH, batch.shape[-1]))
+    return features

@@ -1,17 +1,19 @@
 """The open-vocabulary filter: any segmenter that gives a map for each word, and the tiles that it sees a photo in."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import count
 from typing import Protocol
 
 import numpy as np
 from scipy.special import logit
 
 from whitecap.arrays import Floats, Mask, Photo, Region, Size
-from whitecap.bundle.graphs import PHRASES_AT_ONCE
+from whitecap.bundle.graphs import BEST_WORD, PHRASES_AT_ONCE
 from whitecap.bundle.manifest import Bundle
 from whitecap.datasets.classes import NO_INDEX, ClassTable, LabelClass, indexed, readable
+from whitecap.engines.base import Tensor
 from whitecap.engines.networks import Networks
 from whitecap.errors import WhitecapError
 from whitecap.imaging.resize import resize_mask
@@ -58,6 +60,9 @@ class Segmenter(Protocol):
     def log_odds(self, tile: Photo) -> list[Floats]:
         """A map for each word. It spans the tile, at any resolution."""
 
+    def best_words(self, tile: Photo, obstacles: list[int]) -> Mask:
+        """`best_words` of those maps."""
+
 
 class ClipSeg:
     def __init__(self, bundle: Bundle, networks: Networks, words: Sequence[str]) -> None:
@@ -67,14 +72,36 @@ class ClipSeg:
     def start(self) -> None:
         _ = self._text_embeddings
         self._networks.release("filter_text")
-        self._networks.load(["filter_image", "filter_decoder"])
+        self._networks.load(
+            name for name in ("filter_image", "filter_decoder", BEST_WORD) if name in self._networks.graphs
+        )
 
     def log_odds(self, tile: Photo) -> list[Floats]:
         image = _as_input(tile)
         with self._networks.exclusive():
-            features = self._networks("filter_image", image=image)
-            batches = [self._networks("filter_decoder", meanings=one, **features) for one in self._text_embeddings]
-        return [one for batch in batches for one in finite(batch["logits"], "filter's output")]
+            batches = [self._networks.engine.fetch(logits) for logits in self._logits(image)]
+        return [one for batch in batches for one in finite(batch.astype(np.float32, copy=False), "filter's output")]
+
+    def best_words(self, tile: Photo, obstacles: list[int]) -> Mask:
+        if BEST_WORD not in self._networks.graphs:
+            return best_words(self.log_odds(tile), obstacles)
+        image = _as_input(tile)
+        is_obstacle = np.isin(np.arange(len(self._token_ids)), obstacles).astype(np.float32)
+        bests = []
+        with self._networks.exclusive():
+            for start, logits in zip(count(0, PHRASES_AT_ONCE), self._logits(image)):
+                flags = is_obstacle[start : start + PHRASES_AT_ONCE]
+                given = {"logits": logits, "is_obstacle": flags, "position": np.arange(len(flags), dtype=np.int32)}
+                bests.append(self._networks(BEST_WORD, **given)["best"])
+        top, batch = best_index([finite(one, "filter's output") for one in bests])
+        rank = (top.astype(np.int32) & (PHRASES_AT_ONCE - 1)).astype(np.uint8)
+        return batch * np.uint8(PHRASES_AT_ONCE) + np.uint8(PHRASES_AT_ONCE - 1) - rank
+
+    def _logits(self, image: Floats) -> Iterator[Tensor]:
+        """For each batch of words. Each is overwritten by the next."""
+        features = self._networks("filter_image", image=image)
+        for embeddings in self._text_embeddings:
+            yield self._networks("filter_decoder", meanings=embeddings, **features)["logits"]
 
     @cached_property
     def _text_embeddings(self) -> list[Floats]:
@@ -93,6 +120,9 @@ class OwnSegmenter:
     def log_odds(self, tile: Photo) -> list[Floats]:
         scores = finite(self._networks("filter", image=_as_input(tile))["scores"][0], "filter's output")
         return list(logit(scores.clip(1e-30, 1 - 1e-7)))
+
+    def best_words(self, tile: Photo, obstacles: list[int]) -> Mask:
+        return best_words(self.log_odds(tile), obstacles)
 
 
 SEGMENTERS: dict[str, type[ClipSeg | OwnSegmenter]] = {"clipseg": ClipSeg, "own": OwnSegmenter}
@@ -131,7 +161,7 @@ class Filter:
         scaled = tiling.grid.photo(photo)
         seen = np.full(scaled.shape[:2], NO_INDEX, np.uint8)
         for tile, nearest in zip(tiling.tiles, tiling.nearest, strict=True):
-            words = best_words(self.segmenter.log_odds(scaled[tile]), self.vocabulary.obstacle_indices)
+            words = self.segmenter.best_words(scaled[tile], self.vocabulary.obstacle_indices)
             np.copyto(seen[tile], resize_mask(words, self.tile), where=nearest)
         return resize_mask(tiling.grid.cropped(seen), tiling.grid.original)
 

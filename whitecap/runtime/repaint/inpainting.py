@@ -28,7 +28,8 @@ class Inpainting:
         self.grid = grid
         self._networks = networks
         self._segments = segments
-        self._pixels = to_signed(grid.photo(photo))
+        self.scaled_source = resize_photo(photo, grid.scaled)
+        self._pixels = to_signed(grid.photo(self.scaled_source))
         self._cells = grid.cells(region)
         self._tiles = grid.tiles(self._cells)
         self._windows = [in_cells(tile) for tile in self._tiles]
@@ -75,9 +76,11 @@ class Inpainting:
 
     def photo(self, latent: Floats, small: bool = False) -> Photo:
         """One candidate at the photo's size. Only its region is meant to be used."""
+        return resize_photo(self.scaled_photo(latent, small), self.grid.original)
+
+    def scaled_photo(self, latent: Floats, small: bool = False) -> Photo:
         pixels = self.decode(latent, small)
-        corrected = to_photo(pixels + self._colour_shift(pixels))
-        return resize_photo(self.grid.cropped(corrected), self.grid.original)
+        return self.grid.cropped(to_photo(pixels + self._colour_shift(pixels)))
 
     def _colour_shift(self, pixels: Floats) -> Floats:
         """How far the VAE moved the pixels outside the region, carried smoothly into it."""

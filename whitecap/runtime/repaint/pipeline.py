@@ -14,6 +14,7 @@ from whitecap.datasets.classes import ClassTable
 from whitecap.datasets.sample import Rejected, Sample
 from whitecap.engines.networks import Networks
 from whitecap.imaging.blending import BlendMask
+from whitecap.imaging.resize import resize_region
 from whitecap.imaging.tiles import TileGrid, best_tile_size
 from whitecap.recipes.schema import RepaintRecipe
 from whitecap.runtime.checks.checker import Checker
@@ -34,6 +35,7 @@ class PreparedPhoto:
     photo: Photo
     ground: list[str]
     blend_mask: BlendMask
+    scaled_blend_mask: BlendMask  # at the scale that the networks work at
     vegetation: Region  # empty without a landscape pass
     label: Mask  # the source's, with the region set to the surface
     inpainting: Inpainting
@@ -90,9 +92,19 @@ class InpaintPipeline:
         grid = TileGrid.fitting(Size.of(photo), self.size_for(Size.of(photo)))
         inpainting = Inpainting(self._networks, self._manifest.denoiser, photo, region, grid)
         scorer = CandidateScorer(
-            self._checker, self._recipe.filter, self._surface, photo, label, region, region | vegetation, grid.scale
+            self._checker,
+            self._recipe.filter,
+            self._surface,
+            inpainting.scaled_source,
+            label,
+            region,
+            region | vegetation,
+            grid.scale,
         )
-        return PreparedPhoto(request, photo, ground, blend_mask, vegetation, label, inpainting, scorer)
+        scaled_blend_mask = BlendMask(resize_region(region, grid.scaled), round(surface.blend * grid.scale))
+        return PreparedPhoto(
+            request, photo, ground, blend_mask, scaled_blend_mask, vegetation, label, inpainting, scorer
+        )
 
     def attempt(
         self, batch: Sequence[PreparedPhoto], number: int, schedule: Schedule, advance: Advance
@@ -149,7 +161,12 @@ class InpaintPipeline:
             noise = np.stack([normal(seed, index, NoiseStream.CANDIDATE, inpainting.latent_shape) for index in batch])
             latents, cleans = inpainting.denoise(noise, self._texts[0], schedule, schedule.steps[:judged_at], part)
             for index, latent, shown in zip(batch, latents, cleans if is_preview else latents, strict=True):
-                image = prepared.blend_mask.paste(prepared.photo, inpainting.photo(shown, small))
+                if is_preview:  # the filter sees it at this scale, and only a finished picture needs the photo's size
+                    image = prepared.scaled_blend_mask.paste(
+                        inpainting.scaled_source, inpainting.scaled_photo(shown, small)
+                    )
+                else:
+                    image = prepared.blend_mask.paste(prepared.photo, inpainting.photo(shown, small))
                 yield prepared.scorer.filtered(index, latent, image, prepared.blend_mask.region)
                 part(1)
 
