@@ -1,8 +1,12 @@
 """What the benchmarks share: timing and tables."""
 
+import math
 import os
 import platform
 import re
+import signal
+import subprocess
+import sys
 import time
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -15,11 +19,28 @@ from whitecap.runtime.diffusion.plans import Plan, plan_named
 from whitecap.runtime.job.maker import SampleMaker
 from whitecap.runtime.job.settings import Settings
 
+SLICE = 0.01  # seconds
+
 
 def timed(work: Callable[[], Any]) -> tuple[float, Any]:
     start = time.perf_counter()
     result = work()
     return time.perf_counter() - start, result
+
+
+def command_seconds(words: list[object], slow_from: float = math.inf) -> tuple[float, str]:
+    """From `slow_from` on, the process is stopped for half of the time."""
+    start = time.monotonic()
+    command = [sys.executable, "cli.py", *map(str, words)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as child:
+        while child.poll() is None:
+            for action in (signal.SIGSTOP, signal.SIGCONT):
+                if time.monotonic() - start > slow_from or action == signal.SIGCONT:
+                    child.send_signal(action)
+                time.sleep(SLICE)
+        if child.returncode:
+            raise subprocess.CalledProcessError(child.returncode, command)
+        return time.monotonic() - start, child.stdout.read()
 
 
 class Timed(NamedTuple):

@@ -14,8 +14,7 @@ from pathlib import Path
 import psutil
 
 import whitecap
-from benchmarks.budget import command_seconds
-from benchmarks.common import print_table, timed
+from benchmarks.common import command_seconds, print_table, timed
 from support.bundles import bundle, full_size
 from support.data import DATA
 from whitecap.datasets.class_files import BUILT_IN

@@ -1,14 +1,17 @@
 """Budgets and latencies, on a fake clock that moves only when a network runs."""
 
 import itertools
+import math
 import time
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import whitecap as package
 from support.tools import QUICK, contents, marine_dataset, records, whitecap
+from whitecap.datasets import dataset as dataset_module
 from whitecap.datasets.stats import StatsReader
 from whitecap.engines.base import OutOfDeviceMemoryError
 from whitecap.engines.onnx_runtime import OnnxRuntimeEngine
@@ -140,10 +143,39 @@ def test_an_empty_shard_ends_at_once_whatever_the_count(marine_bundle, dataset):
 
 def test_a_start_up_that_outlasts_the_budget_stops_early(device):
     watch = Deadline(60, 0).watching(lambda *_: None)
-    watch("Building engines", 0, 10)
-    device.now = 20
+    watch("Building engines", 0, 100)
+    for done in range(1, 4):
+        device.now = done
+        watch("Building engines", done, 100)
+    device.now = 8
     with pytest.raises(package.WhitecapError, match=r"building engines\), which needs at least 3 min"):
+        watch("Building engines", 4, 100)
+
+
+def test_a_start_up_stops_before_a_step_that_would_be_late(device):
+    watch = Deadline(60, 0).watching(lambda *_: None)
+    watch("Building engines", 0, 10)
+    device.now = 40
+    with pytest.raises(package.WhitecapError, match="building engines"):
         watch("Building engines", 1, 10)
+
+
+def test_a_start_up_whose_threads_report_together_is_not_refused(device):
+    seen = []
+    watch = Deadline(20, 0).watching(lambda stage, done, total: seen.append(done))
+    for done in range(21):
+        device.now = 3 * math.ceil(done / 4)
+        watch("Fitting the check", done, 20)
+    assert seen == list(range(21))
+
+
+def test_few_large_masks_are_read_to_decide_their_encoding(monkeypatch):
+    colours = np.zeros((3000, 4000, 3), np.uint8)
+    sources = [package.Source(str(index), colours) for index in range(40)]
+    read = mock.Mock(wraps=dataset_module.read_mask_file)
+    monkeypatch.setattr(dataset_module, "read_mask_file", read)
+    assert package.Dataset(sources, package.read_classes("rugd")).encoding.kind in ("colours", "ids")
+    assert read.call_count <= 7
 
 
 def test_reading_large_masks_leaves_time_for_samples(marine_bundle, dataset, device, monkeypatch):

@@ -21,6 +21,8 @@ from whitecap.errors import WhitecapError
 from whitecap.progress import log
 
 MASKS_TO_DECIDE_ON = 32
+FEWEST_MASKS_TO_DECIDE_ON = 6
+PIXELS_TO_DECIDE_ON = MASKS_TO_DECIDE_ON * 1920 * 1200  # fewer masks are read if they are larger
 PHOTOS_TO_DECIDE_ON = 16
 
 
@@ -151,10 +153,17 @@ class Dataset:
         return max(found)
 
     def _some_mask_files(self) -> Iterator[MaskFile]:
-        for source in spread(self.sources, MASKS_TO_DECIDE_ON):
-            if isinstance(source.mask, Path | np.ndarray) and not _is_array_of_ids(source):
-                with suppress(WhitecapError):  # it fails its own sample
-                    yield read_mask_file(source.mask, source.name)
+        some = spread(self.sources, MASKS_TO_DECIDE_ON)
+        first = next(_mask_files(some), None)
+        affordable = PIXELS_TO_DECIDE_ON // first.values.size if first else 0
+        return _mask_files(spread(some, max(affordable, FEWEST_MASKS_TO_DECIDE_ON)))
+
+
+def _mask_files(sources: Sequence[Source]) -> Iterator[MaskFile]:
+    for source in sources:
+        if isinstance(source.mask, Path | np.ndarray) and not _is_array_of_ids(source):
+            with suppress(WhitecapError):  # it fails its own sample
+                yield read_mask_file(source.mask, source.name)
 
 
 def _is_array_of_ids(source: Source) -> bool:

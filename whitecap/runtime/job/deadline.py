@@ -4,9 +4,11 @@ import math
 import threading
 import time
 from collections.abc import Callable
+from itertools import pairwise
 
 from whitecap.errors import WhitecapError
 from whitecap.progress import Progress, duration
+from whitecap.threads import THREADS
 
 CLOSING = 0.5  # seconds that are kept for the last write, the report and the exit
 CLOSING_SHARE = 0.005  # and a share of the budget, as a long run's report takes longer
@@ -53,7 +55,7 @@ class Deadline:
         self._thread.step = None
 
     def require(self, what: str, seconds: float) -> None:
-        if seconds > self.left():
+        if self._is_cancelled or seconds > self.left():
             raise self.too_short(what, seconds)
 
     def watching(self, progress: Progress) -> Progress:
@@ -65,8 +67,12 @@ class Deadline:
                 estimates[stage] = Estimate()
             estimate = estimates[stage]
             estimate.add(done / total)
-            if max(OPTIMISM * estimate.seconds_left(), estimate.next_step()) > self.left():
-                raise self.too_short(f"start-up ({stage.lower()})", estimate.seconds_left())
+            # Threads that begin together end together, so more may be nearly done than has been reported.
+            steps = max(len(estimate) - 1, 1)
+            likely_seconds = estimate.seconds_left() * steps / (THREADS * math.ceil(steps / THREADS))
+            if max(OPTIMISM * likely_seconds, estimate.next_step()) > self.left():
+                self.cancel()
+                raise self.too_short(f"start-up ({stage.lower()})", max(likely_seconds, estimate.next_step()))
             progress(stage, done, total)
 
         return watch
@@ -100,10 +106,11 @@ class Estimate:
         return (now - start) / (share - first) * (1 - share)
 
     def next_step(self) -> float:
-        """The seconds to the next report."""
+        """The seconds to the next report: the longest recent wait for one."""
         if len(self._reports) < 2 or self._reports[-1][1] >= 1:
             return 0
-        return (self._reports[-1][0] - self._reports[0][0]) / (len(self._reports) - 1)
+        times = [when for when, _ in self._reports[-THREADS - 1 :]]
+        return max(later - earlier for earlier, later in pairwise(times))
 
 
 class Latency:

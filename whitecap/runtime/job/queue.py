@@ -94,7 +94,7 @@ class WorkQueue:
             with closing(self._maker.read_stats(sources)) as all_stats:
                 for stats in all_stats:
                     progress("Reading masks", len(window), len(sources))
-                    if not window:
+                    if start > 0 and not window:  # the very first mask also waits for the encoding to be decided
                         self._first_mask_seconds = time.monotonic() - began
                     window.append(stats)
                     if time.monotonic() > end:

@@ -106,9 +106,11 @@ def _make_all(
         if not queue.left:
             return
         start = time.perf_counter()
+        maker.networks.before_call = lambda name: deadline.require("start-up", 0)  # also stops the fit's threads
         try:
             maker.start(plan, batch_size, deadline.watching(progress))
         finally:
+            maker.networks.before_call = lambda name: None
             maker.networks.seconds.clear()
             writer.seconds.update({"start-up": time.perf_counter() - start})
         deadline.require("the first sample", 0)
