@@ -8,14 +8,14 @@ from peft import LoraConfig, get_peft_model_state_dict
 from torch.nn import functional
 
 from starter_training.loop import DEVICE, fit
-from starter_training.teacher import PROMPTS, STRIDE, Teacher, lessons
+from starter_training.teacher import PROMPTS, STRIDE, Teacher, teacher_paths
 
 RANK, BATCH, STEPS = 8, 256, 2000
 LAYERS = ["to_q", "to_k", "to_v", "to_out.0", "ff.net.0.proj", "ff.net.2", "conv1", "conv2", "time_emb_proj"]
 
 
 def few_step_lora() -> dict[str, Any]:
-    given, student = lessons(), Teacher()
+    given, student = teacher_paths(), Teacher()
     unet, scheduler = student.models.unet, student.scheduler
     torch.manual_seed(0)
     unet.add_adapter(LoraConfig(r=RANK, lora_alpha=RANK, target_modules=LAYERS))

@@ -6,7 +6,7 @@ from diffusers import AutoencoderTiny
 
 from starter_training.autoencoders import picture_error
 from starter_training.loop import DEVICE, fit, to_tensor
-from starter_training.teacher import Teacher, lessons
+from starter_training.teacher import Teacher, teacher_paths
 from support import landscapes
 
 BATCH, STEPS = 24, 10000
@@ -17,7 +17,7 @@ def small_decoder() -> AutoencoderTiny:
     vae, rng = Teacher().models.vae.to(memory_format=torch.channels_last), np.random.default_rng(9)
     scale, photos = vae.config.scaling_factor, to_tensor([landscapes.draw_any_season(rng).photo for _ in range(600)])
     rendered = torch.cat([vae.encode(batch.to(DEVICE)).latent_dist.mean * scale for batch in photos.split(BATCH)])
-    marine = lessons()["paths"][:, -1].float()
+    marine = teacher_paths()["paths"][:, -1].float()
     torch.manual_seed(0)
     model = AutoencoderTiny(
         encoder_block_out_channels=(4,) * 4,

@@ -51,7 +51,7 @@ class Teacher:
 
 
 @cache
-def lessons() -> dict[str, torch.Tensor]:
+def teacher_paths() -> dict[str, torch.Tensor]:
     """Row i of `ids` and `paths` is for the mask i // PROMPTS."""
 
     def make() -> dict[str, torch.Tensor]:
@@ -63,4 +63,4 @@ def lessons() -> dict[str, torch.Tensor]:
         paths = [teacher.path(ids[rows], masks[rows // PROMPTS]) for rows in torch.arange(len(ids)).split(AT_ONCE)]
         return {"masks": masks, "ids": ids, "paths": torch.cat(paths)}
 
-    return {name: tensor.to(DEVICE) for name, tensor in stored("lessons", make).items()}
+    return {name: tensor.to(DEVICE) for name, tensor in stored("teacher_paths", make).items()}

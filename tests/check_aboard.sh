@@ -31,8 +31,9 @@ for versions in newest lowest; do
     $whitecap doctor snow
     # Reading leans on details of Pillow and numpy. These tests need no torch.
     "$versions/bin/pip" install --quiet --no-compile pytest hypothesis
-    mkdir -p readers/tests
-    cp "$checkout"/tests/{__init__,tools,made_up,test_encodings,test_exports}.py readers/tests
+    mkdir -p readers/{tests,support}
+    cp "$checkout"/tests/{__init__,made_up,test_encodings,test_exports}.py readers/tests
+    cp "$checkout"/support/{__init__,tools}.py readers/support
     (cd readers && "../$versions/bin/python" -m pytest --quiet --no-summary tests | tail -n 1 | sed 's/^/Readers: /')
 done
 echo "Both installs work."

@@ -1,0 +1,195 @@
+"""The examples in the README and the docs, as they are printed, on miniature models."""
+
+import re
+import shlex
+import shutil
+import textwrap
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tomllib
+from PIL import Image
+
+import whitecap as package
+from support.tools import REPOSITORY, read, records, save, whitecap, write
+from whitecap.recipes import STARTERS, load_recipe
+from whitecap.runtime.diffusion.noise import NoiseStream, normal
+
+PAGES = {path.name: path for path in [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]}
+MINIATURE = "--starter --size 128x64"
+# Added to each command so that it takes seconds. Of an option that is given twice, the last counts.
+QUICKLY = {
+    "export": f"{MINIATURE} --no-filter",
+    "finetune": f"{MINIATURE} --steps 2",
+    "run": "--steps 1 --limit 1 --count 1",
+    "tune": "--steps 4 --time-limit 1s",
+    "evaluate": "--pairs 3 --seeds 2",
+}
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", PAGES[page].read_text(), re.MULTILINE | re.DOTALL)
+
+
+def commands(page):
+    """What follows `whitecap` on each line of shell, also behind a launcher or in a service file."""
+    start = r"^(?:whitecap|    whitecap|    accelerate .* whitecap|    docker run .* whitecap|ExecStart=\S*whitecap)"
+    return re.findall(start + r" (.*)$", PAGES[page].read_text(), re.MULTILINE)
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch, starter_bundle, real_pairs):
+    """The working folder, with `bundle` and `my-data`."""
+    monkeypatch.chdir(tmp_path)
+    if not (starter_bundle / "heads").exists():
+        package.check(starter_bundle, real_pairs, real_pairs)  # fitted once, for every copy
+    shutil.copytree(starter_bundle, "bundle")
+    shutil.copytree(real_pairs, "my-data")
+    write(Path("my-data/classes.csv"), "id,name\n0,obstacle\n1,water\n2,sky\n4,ignore\n")
+    return tmp_path
+
+
+def run_commands(page, before=lambda words: None):
+    printed = []
+    for line in dict.fromkeys(commands(page)):
+        words = shlex.split(line.replace("$SLURM_ARRAY_TASK_ID", "1").replace("/data/", "data/"), comments=True)
+        words = [str(match) for word in words for match in (sorted(Path().glob(word)) if "*" in word else [word])]
+        if words == ["export", "marine", "-o", "bundle"]:  # the `starter_bundle` fixture has run this one
+            continue
+        before(words)
+        printed.append(whitecap(*words, *QUICKLY.get(words[0], "").split()))
+    return printed
+
+
+def run_python(page, **names):
+    for block in blocks(page, "python"):
+        exec(block, names)
+    return names
+
+
+def exporting_beside(words):
+    """Examples go on with the starter's bundle, which has a checker."""
+    if words[0] == "export":
+        words[words.index("-o") + 1] = "exported"
+
+
+def test_each_page_with_examples_has_a_test():
+    with_examples = {page for page in PAGES if commands(page) or re.search("^```", PAGES[page].read_text(), re.M)}
+    tested = {name.removeprefix("test_the_examples_in_") for name in globals()}
+    assert {page.removesuffix(".md").lower() for page in with_examples} <= tested
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_to_files_and_headings(page):
+    for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", PAGES[page].read_text()):
+        path = PAGES[page].parent / target if target else PAGES[page]
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+            assert anchor in {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+def test_the_examples_in_readme(folder, capsys):
+    run_commands("README.md")
+    assert Path("out/report.html").exists()
+    run_python("README.md")
+    assert ", 3) (" in capsys.readouterr().out
+
+
+def test_the_examples_in_python(folder, monkeypatch):
+    run = package.run
+    monkeypatch.setattr(package, "run", lambda *given, **options: run(*given, **options, steps=2, limit=4))
+    mask, photo = (read(sorted(Path("my-data", part).iterdir())[0]) for part in ("masks", "images"))
+    names = run_python("python.md", mask=np.where(mask == 4, np.uint8(255), mask), photo=photo)
+    assert len(records(Path("out"))) == 8
+    assert "in dense fog" in names["sample"].prompt
+
+    monkeypatch.setattr(package, "run", lambda *given, **options: run(*given, **options, steps=2, filter=False))
+    images = [image.numpy().tobytes() for image, _ in names["loader"]]
+    assert len(set(images)) == len(images) == 10
+
+
+def test_the_examples_in_output(folder):
+    shutil.copytree("my-data", "data")
+    run_commands("output.md", lambda words: words.extend(["--no-filter"] * (words[0] == "run")))
+    names = run_python("output.md", train_pipeline=[])
+    image, mask = names["Generated"]("out")[0]
+    assert image.shape == (3, *mask.shape)
+    assert all(
+        Path(names["generated"]["data_root"], part).is_dir() for part in names["generated"]["data_prefix"].values()
+    )
+
+
+def test_the_examples_in_generate():
+    (draw,) = blocks("generate.md", "python")
+    drawn = eval(draw, {"numpy": np, "seed": 5, "step": 0, "role": 0, "shape": (4, 2)})
+    assert np.array_equal(drawn, normal(5, 0, NoiseStream.LATENT, (4, 2)))
+
+
+def test_the_examples_in_recipes(tmp_path):
+    (text,) = blocks("recipes.md", "toml")
+    recipe = load_recipe(write(tmp_path / "mine.toml", text))
+    assert list(recipe.prompt.scenes) == tomllib.loads(text)["prompt"]["scenes"]
+
+
+def test_the_examples_in_datasets(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    save(Path("my-data/masks/a.png"), np.arange(5, dtype=np.uint8).repeat(20).reshape(10, 10))
+    run_commands("datasets.md")
+    assert len(Path("my-data/classes.csv").read_text().splitlines()) == 6
+    table = re.search(r"^    id,name.*?\n\n", PAGES["datasets.md"].read_text(), re.MULTILINE | re.DOTALL)[0]
+    write(Path("my-data/classes.csv"), textwrap.dedent(table))
+    assert "fish farm" in whitecap("inspect", "my-data")
+
+
+def test_the_examples_in_repaint(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(STARTERS / "scenes/snow", "DATASET")
+    run_commands("repaint.md", lambda words: words.extend(["--no-filter"] * (words[0] == "run")))
+    assert [record["status"] for record in records(Path("out"))] == ["kept"]
+
+
+def test_the_examples_in_checking(folder, data):
+    for name in ("trusted-data", "real-train"):
+        shutil.copytree("my-data", name)
+    for name in ("suspect-data", "real-test"):
+        write(Path(name, "classes.csv"), "id,name\n0,obstacle\n1,water\n2,sky\n255,ignore")
+        source = package.Dataset.open(data / "lars/val").sources[0]
+        save(Path(name, "images", source.photo.name), Image.open(source.photo))
+        save(Path(name, "masks", source.mask.name), Image.open(source.mask))
+    whitecap("run", "bundle", "my-data", "-o", "out", "--limit", 3, "--steps", 1, "--no-filter")
+    scores, evaluation = run_commands("checking.md")
+    assert ('"agreement"' in scores, "IoU water" in evaluation) == (True, True)
+
+
+def test_the_examples_in_finetune(folder):
+    run_commands("finetune.md", exporting_beside)
+    assert "my-controlnet" in Path("exported/manifest.json").read_text()
+
+
+def test_the_examples_in_speed(folder):
+    def before(words):
+        if words[0] == "export":  # a LoRA is judged at its baseline's sizes, and with a checker
+            shutil.copytree(STARTERS / "marine-few-steps", "my-few-step-lora")
+            shutil.copytree("bundle", "quick")
+            exporting_beside(words)
+
+    tuned, _, against_baseline = run_commands("speed.md", before)
+    assert "my-few-step-lora" in Path("exported/manifest.json").read_text()
+    assert ("exact" in tuned, "exact" in against_baseline) == (True, True)
+
+
+def test_the_examples_in_engines(bundle_copy, monkeypatch):
+    pytest.importorskip("tensorrt_rtx")
+    monkeypatch.chdir(bundle_copy.parent)
+    run_commands("engines.md")
+    assert any("sm86" in str(path) for path in Path("bundle/engines").rglob("*"))
+
+
+def test_the_examples_in_deployment(folder):
+    shutil.copytree("bundle", "data/bundle")
+    shutil.copytree("my-data", "data/labelled")
+    run_commands("deployment.md")
+    assert len(records(Path("data/out"))) == 1
+    assert not Path("out").exists()  # it was a dry run
