@@ -4,6 +4,7 @@ python -m benchmarks.arithmetic
 """
 
 from collections import Counter
+from contextlib import nullcontext
 from types import SimpleNamespace
 from typing import Any
 
@@ -36,6 +37,8 @@ def published(kind: Any, folder: str) -> Any:
 
 class Counting:
     """Stands in for `Networks` under the real sampler, on tensors that have shapes and no values."""
+
+    exclusive = nullcontext
 
     def __init__(self, segments: dict[str, Any]) -> None:
         self.segments, self.flops, self.rows = segments, 0, Counter()

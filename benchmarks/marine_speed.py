@@ -19,6 +19,7 @@ from support.data import DATA
 from support.tools import psnr, read_mask, read_photo
 from whitecap.bundle.engines import open_networks
 from whitecap.bundle.manifest import Bundle
+from whitecap.datasets.stats import StatsReader
 from whitecap.progress import silent
 from whitecap.runtime.checks.checker import Checker
 
@@ -26,10 +27,10 @@ from whitecap.runtime.checks.checker import Checker
 def check_seconds(folder: object, dataset: whitecap.Dataset) -> float:
     """The mean for a real pair. Random weights draw nothing that a judge could look at closely."""
     opened, table = Bundle.open(folder), dataset.ready_classes()
-    checker = Checker(opened, table, dataset, opened.manifest.recipe.check, None)
-    checker.start(open_networks(opened, "cpu"), silent)
+    checker = Checker(opened, open_networks(opened, "cpu"), opened.manifest.recipe, table, StatsReader(dataset))
+    checker.start(silent)
     pairs = [(read_photo(source), read_mask(source, table)) for source in dataset.sources]
-    return timed(lambda: [checker(photo, mask, mask >= 0) for photo, mask in pairs])[0] / len(pairs)
+    return timed(lambda: [checker.check(photo, mask, mask >= 0) for photo, mask in pairs])[0] / len(pairs)
 
 
 def main(expert_steps: list[int], plans: list[str]) -> None:
