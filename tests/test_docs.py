@@ -13,6 +13,7 @@ from PIL import Image
 
 import whitecap as package
 from support.tools import REPOSITORY, read, records, save, whitecap, write
+from whitecap.bundle.manifest import Bundle
 from whitecap.recipes import STARTERS, load_recipe
 from whitecap.runtime.diffusion.noise import NoiseStream, normal
 
@@ -57,6 +58,8 @@ def run_commands(page, before=lambda words: None):
         words = [str(match) for word in words for match in (sorted(Path().glob(word)) if "*" in word else [word])]
         if words == ["export", "marine", "-o", "bundle"]:  # the `starter_bundle` fixture has run this one
             continue
+        if "--target" in words:  # test_engines.py builds with these options
+            continue
         before(words)
         printed.append(whitecap(*words, *QUICKLY.get(words[0], "").split()))
     return printed
@@ -68,10 +71,17 @@ def run_python(page, **names):
     return names
 
 
-def exporting_beside(words):
-    """Examples go on with the starter's bundle, which has a checker."""
-    if words[0] == "export":
-        words[words.index("-o") + 1] = "exported"
+@pytest.fixture
+def exported(monkeypatch):
+    """The models that `export` was asked for. Writing graphs takes most of a minute, and has tests of its own."""
+    asked = []
+
+    def export_bundle(recipe, models, out, precision, progress):
+        asked.append(models)
+        return Bundle.open("bundle")
+
+    monkeypatch.setattr("whitecap.exporter.bundling.export_bundle", export_bundle)
+    return asked
 
 
 def test_each_page_with_examples_has_a_test():
@@ -143,8 +153,9 @@ def test_the_examples_in_datasets(tmp_path, monkeypatch):
     assert "fish farm" in whitecap("inspect", "my-data")
 
 
-def test_the_examples_in_repaint(tmp_path, monkeypatch):
+def test_the_examples_in_repaint(tmp_path, monkeypatch, snow_bundle, exported):
     monkeypatch.chdir(tmp_path)
+    shutil.copytree(snow_bundle, "bundle")
     shutil.copytree(STARTERS / "scenes/snow", "DATASET")
     run_commands("repaint.md", lambda words: words.extend(["--no-filter"] * (words[0] == "run")))
     assert [record["status"] for record in records(Path("out"))] == ["kept"]
@@ -163,28 +174,23 @@ def test_the_examples_in_checking(folder, data):
     assert ('"agreement"' in scores, "IoU water" in evaluation) == (True, True)
 
 
-def test_the_examples_in_finetune(folder):
-    run_commands("finetune.md", exporting_beside)
-    assert "my-controlnet" in Path("exported/manifest.json").read_text()
+def test_the_examples_in_finetune(folder, exported):
+    run_commands("finetune.md")
+    assert Path(exported[0].controlnet, "palette.json").exists()
 
 
-def test_the_examples_in_speed(folder):
-    def before(words):
-        if words[0] == "export":  # a LoRA is judged at its baseline's sizes, and with a checker
-            shutil.copytree(STARTERS / "marine-few-steps", "my-few-step-lora")
-            shutil.copytree("bundle", "quick")
-            exporting_beside(words)
-
-    tuned, _, against_baseline = run_commands("speed.md", before)
-    assert "my-few-step-lora" in Path("exported/manifest.json").read_text()
+def test_the_examples_in_speed(folder, exported):
+    shutil.copytree(STARTERS / "marine-few-steps", "my-few-step-lora")
+    shutil.copytree("bundle", "quick")
+    tuned, _, against_baseline = run_commands("speed.md")
+    assert Path(exported[0].lora).name == "my-few-step-lora"
     assert ("exact" in tuned, "exact" in against_baseline) == (True, True)
 
 
 def test_the_examples_in_engines(bundle_copy, monkeypatch):
-    pytest.importorskip("tensorrt_rtx")
     monkeypatch.chdir(bundle_copy.parent)
     run_commands("engines.md")
-    assert any("sm86" in str(path) for path in Path("bundle/engines").rglob("*"))
+    assert (640, 384) in Bundle.open("bundle").built_sizes()
 
 
 def test_the_examples_in_deployment(folder):
