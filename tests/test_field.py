@@ -61,7 +61,7 @@ def test_signals_and_a_closed_stderr_end_cleanly(command, tmp_path, stop):
         # A background shell ignores one, and nohup the other.
         preexec_fn=lambda: [signal.signal(one, signal.SIG_DFL) for one in (signal.SIGINT, signal.SIGHUP)],
     )
-    while not list(out.glob("images/*.png")) and child.poll() is None:
+    while len([*out.glob("images/*.png")]) < 2 and child.poll() is None:  # the first then has its record
         time.sleep(0.01)
     if stop == "closed stderr":
         child.stderr.close()

@@ -1,6 +1,7 @@
 """`run` on snow bundles, as a user calls it."""
 
 import json
+import re
 import shutil
 
 import numpy as np
@@ -79,7 +80,8 @@ def test_real_datasets_are_repainted_at_their_own_size(own_filter_bundle, data, 
         assert (label[region] == snow_id).mean() > 0.4
         assert np.abs(image[region].astype(int) - photo[region]).mean() > 5
     share = np.mean([(read(out / record["mask"]) == snow_id).mean() for record in kept.values()])
-    assert ["snow", "0.00%", f"{share:.2%}"] in [line.split() for line in printed.splitlines()]
+    (shown,) = re.findall(r"^snow +0\.00% +([\d.]+)%$", printed, re.MULTILINE)
+    assert float(shown) == pytest.approx(100 * share, abs=0.0051)  # records round to six places, and the table to four
 
 
 @settings(max_examples=12)
