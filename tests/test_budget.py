@@ -175,7 +175,21 @@ def test_few_large_masks_are_read_to_decide_their_encoding(monkeypatch):
     read = mock.Mock(wraps=dataset_module.read_mask_file)
     monkeypatch.setattr(dataset_module, "read_mask_file", read)
     assert package.Dataset(sources, package.read_classes("rugd")).encoding.kind in ("colours", "ids")
-    assert read.call_count <= 7
+    assert read.call_count == 6
+
+
+def test_a_budget_that_ends_while_the_encoding_is_decided_is_refused_in_time(
+    marine_bundle, dataset, device, monkeypatch
+):
+    def slowly(*given):
+        device.now += 0.4
+        return read(*given)
+
+    read = dataset_module.read_mask_file
+    monkeypatch.setattr(dataset_module, "read_mask_file", slowly)
+    with pytest.raises(package.WhitecapError, match="too short for start-up"):
+        package.run(marine_bundle, dataset, budget=2, **OPTIONS)
+    assert device.now <= 2
 
 
 def test_reading_large_masks_leaves_time_for_samples(marine_bundle, dataset, device, monkeypatch):

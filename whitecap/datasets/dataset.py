@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -12,13 +12,13 @@ from whitecap.arrays import Mask, Photo
 from whitecap.datasets.classes import ROLES, ClassTable
 from whitecap.datasets.discovery import discover, table_and_origin
 from whitecap.datasets.encodings import decide_encoding
-from whitecap.datasets.images import deep_pixels, in_8_bits, opened, sensor_bits, upright
+from whitecap.datasets.images import deep_pixels, in_8_bits, opened, pixel_count, sensor_bits, upright
 from whitecap.datasets.mask_files import MaskFile, distinct, read_mask_file
 from whitecap.datasets.masks import Encoding, UnknownLabelError
 from whitecap.datasets.provenance import is_generated
 from whitecap.datasets.sources import Source, fitted_to_photo, spread
 from whitecap.errors import WhitecapError
-from whitecap.progress import log
+from whitecap.progress import Progress, log, silent, track
 
 MASKS_TO_DECIDE_ON = 32
 FEWEST_MASKS_TO_DECIDE_ON = 6
@@ -32,6 +32,7 @@ class Dataset:
     classes: ClassTable
     classes_from: str = ""  # a file, or a known dataset's name; empty where none was found
     notes: tuple[str, ...] = ()  # sentences on which split was used, and what was left out
+    _encoding: list[Encoding] = field(default_factory=list, init=False, repr=False, compare=False)  # once decided
 
     def __post_init__(self) -> None:
         if not isinstance(self.classes, ClassTable):
@@ -82,10 +83,15 @@ class Dataset:
             )
         return self._ready_classes
 
-    @cached_property
+    @property
     def encoding(self) -> Encoding:
-        """Decided on masks from all over the dataset. Every other mask is held to it when it is read."""
-        return decide_encoding(self._some_mask_files(), self.classes)
+        return self.decide_encoding()
+
+    def decide_encoding(self, progress: Progress = silent) -> Encoding:
+        """Once, on masks from all over the dataset. Every other mask is held to it when it is read."""
+        if not self._encoding:
+            self._encoding.append(decide_encoding(self._some_mask_files(progress), self.classes))
+        return self._encoding[0]
 
     def read_mask(self, source: Source) -> Mask:
         """Upright, of classes that have a role, and known to fit its photo, which is not decoded."""
@@ -152,18 +158,15 @@ class Dataset:
                     found.append(sensor_bits(deep))
         return max(found)
 
-    def _some_mask_files(self) -> Iterator[MaskFile]:
+    def _some_mask_files(self, progress: Progress) -> Iterator[MaskFile]:
         some = spread(self.sources, MASKS_TO_DECIDE_ON)
-        first = next(_mask_files(some), None)
-        affordable = PIXELS_TO_DECIDE_ON // first.values.size if first else 0
-        return _mask_files(spread(some, max(affordable, FEWEST_MASKS_TO_DECIDE_ON)))
-
-
-def _mask_files(sources: Sequence[Source]) -> Iterator[MaskFile]:
-    for source in sources:
-        if isinstance(source.mask, Path | np.ndarray) and not _is_array_of_ids(source):
+        masks = [(source.mask, source.name) for source in some if not _is_array_of_ids(source)]
+        pictures = [(mask, name) for mask, name in masks if isinstance(mask, Path | np.ndarray)]
+        pixels = next(filter(None, (pixel_count(picture) for picture, _ in pictures)), 1)
+        affordable = spread(pictures, max(PIXELS_TO_DECIDE_ON // pixels, FEWEST_MASKS_TO_DECIDE_ON))
+        for picture, name in track(affordable, "Deciding the masks' encoding", progress):
             with suppress(WhitecapError):  # it fails its own sample
-                yield read_mask_file(source.mask, source.name)
+                yield read_mask_file(picture, name)
 
 
 def _is_array_of_ids(source: Source) -> bool:

@@ -4,7 +4,7 @@ import re
 import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +41,13 @@ def opened(picture: Picture) -> Iterator[Image.Image]:
         raise too_large from None
     except (OSError, SyntaxError, ValueError, EOFError) as error:  # Pillow's ways to say "damaged"
         raise WhitecapError(f"{picture} cannot be read as an image: {error}") from None
+
+
+def pixel_count(picture: Picture) -> int:
+    """From its header. 0 if it cannot be opened."""
+    with suppress(WhitecapError), opened(picture) as image:
+        return image.width * image.height
+    return 0
 
 
 def orientation_of(image: Image.Image) -> int:

@@ -38,7 +38,7 @@ class StatsReader:
 
     def __call__(self, sources: Sequence[Source]) -> Generator[SourceStats, None, None]:
         self.dataset.ready_classes()
-        _ = self.dataset.encoding  # a fault in either is the dataset's, and not one source's
+        self.dataset.decide_encoding()  # a fault in either is the dataset's, and not one source's
         return in_parallel(self._read, sources)
 
     def _read(self, source: Source) -> SourceStats:

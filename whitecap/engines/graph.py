@@ -52,6 +52,11 @@ class Graph(BaseModel):
     def label(self) -> str:
         return f"{self.name}.int8" if self.precision == "int8" else self.name
 
+    @property
+    def is_light(self) -> bool:
+        """It works on tokens and not on whole feature maps, so several calls at once need little memory."""
+        return "patches" in self.inputs
+
     def in_int8(self) -> "Graph":
         return self.model_copy(update={"precision": "int8"})
 

@@ -33,7 +33,7 @@ class Networks:
         self.engine = engine
         self.graphs = {graph.name: graph for graph in graphs}
         self.seconds: Counter[str] = Counter()  # waited on each graph; a GPU's fall on the last
-        self.before_call: Callable[[str], None] = lambda name: None  # it may raise, to stop the calling thread
+        self._before_call: Callable[[str], None] = lambda name: None
         self._folder = folder
         self._loaded: dict[str, Network] = {}
         self._in_int8: frozenset[str] = frozenset()
@@ -46,11 +46,20 @@ class Networks:
         graph = self.graphs[name]
         inputs = _typed(graph, tensors)
         with nullcontext() if self.engine.can_overlap(graph) else self.exclusive():
-            self.before_call(name)
+            self._before_call(name)
             start = time.perf_counter()
             outputs = self._loaded[name](inputs)
             self.seconds.update({name: time.perf_counter() - start})
         return outputs
+
+    @contextmanager
+    def before_each_call(self, hook: Callable[[str], None]) -> Iterator[None]:
+        """`hook` gets the graph's name. It may raise, to stop the calling thread."""
+        earlier, self._before_call = self._before_call, hook
+        try:
+            yield
+        finally:
+            self._before_call = earlier
 
     @contextmanager
     def exclusive(self) -> Iterator[None]:
@@ -91,10 +100,10 @@ class Networks:
             self._loaded.pop(name, None)
 
     def _replay(self, graph: Graph, network: Network) -> None:
-        with np.load(self._folder / graph.reference_file) as proof:
-            outputs = network(_typed(graph, proof))
+        with np.load(self._folder / graph.reference_file) as reference:
+            outputs = network(_typed(graph, reference))
             for name in graph.outputs:
-                fault = mismatch(self.engine.fetch(outputs[name]), proof[name], TOLERANCE[graph.precision])
+                fault = mismatch(self.engine.fetch(outputs[name]), reference[name], TOLERANCE[graph.precision])
                 if fault:
                     way_out = "a plan without +int8" if graph.precision == "int8" else "export with --precision fp32"
                     raise WhitecapError(

@@ -64,8 +64,8 @@ class OnnxRuntimeEngine:
         return run
 
     def can_overlap(self, graph: Graph) -> bool:
-        """Independent calls fill a CPU better than one call's threads do. Only the checker's need little memory."""
-        return self.name == "cpu" and graph.name == "checker"
+        """Independent calls fill a CPU better than one call's threads do."""
+        return self.name == "cpu" and graph.is_light
 
     def keep(self, tensor: Tensor) -> Tensor:
         return tensor  # every call has outputs of its own

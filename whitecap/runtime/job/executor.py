@@ -58,11 +58,9 @@ class Executor(Generic[Result]):
 
     def run(self, batches: Iterator[Batch], report: Callable[[float], None]) -> Generator[Result, None, None]:
         """`report` gets the samples under way, in parts. It is called on the caller's thread."""
-        networks = self._maker.networks
-        networks.before_call = self._begin_step
-        pool = ThreadPoolExecutor(IN_FLIGHT)
-        try:
-            with one_blas_thread():
+        with self._maker.networks.before_each_call(self._begin_step), one_blas_thread():
+            pool = ThreadPoolExecutor(IN_FLIGHT)
+            try:
                 self._begin_jobs(pool, batches)
                 while self._jobs:
                     was_first = not self._recent_seconds
@@ -71,10 +69,9 @@ class Executor(Generic[Result]):
                         self._begin_jobs(pool, batches)
                     yield from results
                     self._begin_jobs(pool, batches)
-        finally:
-            self._deadline.cancel()
-            pool.shutdown(cancel_futures=True)
-            networks.before_call = lambda name: None
+            finally:
+                self._deadline.cancel()
+                pool.shutdown(cancel_futures=True)
 
     def _begin_jobs(self, pool: ThreadPoolExecutor, batches: Iterator[Batch]) -> None:
         is_alone = not self._recent_seconds or self._latency.limit < math.inf

@@ -16,7 +16,7 @@ from whitecap.datasets.output import OutputFolder, identity_of, stored_classes
 from whitecap.datasets.records import Record
 from whitecap.datasets.sample import Sample
 from whitecap.datasets.source_layout import SourceLayoutWriter
-from whitecap.progress import Progress
+from whitecap.progress import Progress, when_slow
 from whitecap.runtime.checks.checker import require_a_judge
 from whitecap.runtime.diffusion.plans import Plan, plan_named
 from whitecap.runtime.job.deadline import Deadline, Latency
@@ -37,6 +37,8 @@ class Run(Iterator[Sample]):
     ) -> None:
         deadline = Deadline(seconds_in(settings.budget), settings.began)
         latency = Latency(seconds_in(settings.latency))
+        dataset.ready_classes()
+        dataset.decide_encoding(deadline.watching(when_slow(progress)))
         maker = SampleMaker(
             bundle, dataset, settings, stored_classes(out) if out else None, deadline.watching(progress)
         )
@@ -106,11 +108,10 @@ def _make_all(
         if not queue.left:
             return
         start = time.perf_counter()
-        maker.networks.before_call = lambda name: deadline.require("start-up", 0)  # also stops the fit's threads
         try:
-            maker.start(plan, batch_size, deadline.watching(progress))
+            with maker.networks.before_each_call(lambda name: deadline.require("start-up", 0)):  # in any thread
+                maker.start(plan, batch_size, deadline.watching(progress))
         finally:
-            maker.networks.before_call = lambda name: None
             maker.networks.seconds.clear()
             writer.seconds.update({"start-up": time.perf_counter() - start})
         deadline.require("the first sample", 0)
