@@ -7,7 +7,7 @@ demo: .venv/.installed
 	$(BIN)/python cli.py demo
 
 test: .venv/.installed
-	$(BIN)/pytest
+	$(BIN)/pytest -n 2 --dist loadfile
 
 test-full: .venv/.installed
 	$(BIN)/pytest -m full_size

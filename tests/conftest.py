@@ -1,7 +1,10 @@
+import os
 import shutil
 from unittest import mock
 
 import pytest
+import torch
+from filelock import FileLock
 from huggingface_hub import constants, hf_hub_download
 from huggingface_hub.errors import LocalEntryNotFoundError
 from hypothesis import settings
@@ -11,6 +14,33 @@ from support.tools import own_segmenter, whitecap
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    """Each worker keeps to cores of its own: thread pools that share a core mostly wait for each other."""
+    if (worker := getattr(config, "workerinput", None)) and hasattr(os, "sched_setaffinity"):
+        cores = sorted(os.sched_getaffinity(0))
+        own = cores[int(worker["workerid"].removeprefix("gw")) :: worker["workercount"]] or cores
+        os.sched_setaffinity(0, own)
+        torch.set_num_threads(len(own))
+
+
+@pytest.fixture(scope="session")
+def made_once(tmp_path_factory, worker_id):
+    """For folders that are slow to make. One worker calls `make`, and each gets a copy of its own."""
+    own = tmp_path_factory.getbasetemp()
+    shared = (own if worker_id == "master" else own.parent) / "made-once"
+    shared.mkdir(exist_ok=True)
+
+    def made_once(name, make):
+        with FileLock(shared / f"{name}.lock"):
+            if not (shared / f"{name}.done").exists():
+                shutil.rmtree(shared / name, ignore_errors=True)
+                make(shared / name)
+                (shared / f"{name}.done").touch()
+        return shutil.copytree(shared / name, own / name)
+
+    return made_once
 
 
 @pytest.fixture(scope="session")
@@ -51,11 +81,14 @@ def marine_flags(marine_models):
 
 
 @pytest.fixture(scope="session")
-def marine_bundle(marine_models, marine_flags):
+def marine_bundle(made_once, marine_flags):
     """fp16, with the recipe's own sizes and a small one for quick tests. Do not change it."""
-    whitecap("export", "marine", "-o", marine_models / "bundle", *marine_flags)
-    whitecap("build", marine_models / "bundle", "--engine", "cpu", "--size", "128x64")
-    return marine_models / "bundle"
+
+    def make(folder):
+        whitecap("export", "marine", "-o", folder, *marine_flags)
+        whitecap("build", folder, "--engine", "cpu", "--size", "128x64")
+
+    return made_once("marine-bundle", make)
 
 
 @pytest.fixture
@@ -64,43 +97,39 @@ def bundle_copy(marine_bundle, tmp_path):
 
 
 @pytest.fixture(scope="session")
-def snow_bundle(snow_models):
+def snow_bundle(made_once, snow_models):
     """fp32, with CLIPSeg."""
-    models = [
-        "--base",
-        snow_models / "base",
-        "--no-filter",
-        "--filter",
-        snow_models / "filter",
-        "--decoder",
-        snow_models / "decoder",
-    ]
-    whitecap("export", "snow", "-o", snow_models / "bundle", *models, "--precision", "fp32", "--size", "128x128")
-    return snow_models / "bundle"
+    models = [word for part in ("base", "filter", "decoder") for word in (f"--{part}", snow_models / part)]
+    options = "--no-filter", "--precision", "fp32", "--size", "128x128"
+    return made_once("snow-bundle", lambda folder: whitecap("export", "snow", "-o", folder, *models, *options))
 
 
 @pytest.fixture(scope="session")
-def own_filter_bundle(snow_models):
+def own_filter_bundle(made_once, snow_models):
     """fp16 and 512x512, with a segmenter that calls all but the darkest pixels snow."""
-    models = ["--base", snow_models / "base", "--filter", own_segmenter(snow_models / "own.onnx")]
-    with mock.patch.object(constants, "HF_HUB_OFFLINE", True):
-        printed = whitecap(
-            "export", "snow", "-o", snow_models / "own-filter", *models, "--checker", snow_models / "checker"
-        )
-    assert "The bundle has no decoder, and works without" in printed
-    return snow_models / "own-filter"
+
+    def make(folder):
+        models = ["--base", snow_models / "base", "--filter", own_segmenter(snow_models / "own.onnx")]
+        with mock.patch.object(constants, "HF_HUB_OFFLINE", True):
+            printed = whitecap("export", "snow", "-o", folder, *models, "--checker", snow_models / "checker")
+        assert "The bundle has no decoder, and works without" in printed
+
+    return made_once("own-filter-bundle", make)
 
 
 @pytest.fixture(scope="session")
-def starter_bundle(tmp_path_factory):
-    """The marine starter, with the published DINOv2 as its checker."""
+def starter_bundle(made_once, real_pairs):
+    """The marine starter, with the published DINOv2 as its checker and a head that is fitted on `real_pairs`."""
     try:
         hf_hub_download("facebook/dinov2-small", "config.json")
     except LocalEntryNotFoundError:
         pytest.skip("facebook/dinov2-small cannot be fetched")
-    folder = tmp_path_factory.mktemp("starter") / "bundle"
-    whitecap("export", "marine", "--starter", "-o", folder)
-    return folder
+
+    def make(folder):
+        whitecap("export", "marine", "--starter", "-o", folder)
+        whitecap("run", folder, real_pairs, "-o", folder.with_name("first-run"), "--limit", 1, "--steps", 1)
+
+    return made_once("starter-bundle", make)
 
 
 @pytest.fixture(scope="session")

@@ -43,8 +43,6 @@ def commands(page):
 def folder(tmp_path, monkeypatch, starter_bundle, real_pairs):
     """The working folder, with `bundle` and `my-data`."""
     monkeypatch.chdir(tmp_path)
-    if not (starter_bundle / "heads").exists():
-        package.check(starter_bundle, real_pairs, real_pairs)  # fitted once, for every copy
     shutil.copytree(starter_bundle, "bundle")
     shutil.copytree(real_pairs, "my-data")
     write(Path("my-data/classes.csv"), "id,name\n0,obstacle\n1,water\n2,sky\n4,ignore\n")
@@ -58,8 +56,6 @@ def run_commands(page, before=lambda words: None):
         words = [str(match) for word in words for match in (sorted(Path().glob(word)) if "*" in word else [word])]
         if words == ["export", "marine", "-o", "bundle"]:  # the `starter_bundle` fixture has run this one
             continue
-        if "--target" in words:  # test_engines.py builds with these options
-            continue
         before(words)
         printed.append(whitecap(*words, *QUICKLY.get(words[0], "").split()))
     return printed
@@ -69,19 +65,6 @@ def run_python(page, **names):
     for block in blocks(page, "python"):
         exec(block, names)
     return names
-
-
-@pytest.fixture
-def exported(monkeypatch):
-    """The models that `export` was asked for. Writing graphs takes most of a minute, and has tests of its own."""
-    asked = []
-
-    def export_bundle(recipe, models, out, precision, progress):
-        asked.append(models)
-        return Bundle.open("bundle")
-
-    monkeypatch.setattr("whitecap.exporter.bundling.export_bundle", export_bundle)
-    return asked
 
 
 def test_each_page_with_examples_has_a_test():
@@ -153,9 +136,8 @@ def test_the_examples_in_datasets(tmp_path, monkeypatch):
     assert "fish farm" in whitecap("inspect", "my-data")
 
 
-def test_the_examples_in_repaint(tmp_path, monkeypatch, snow_bundle, exported):
+def test_the_examples_in_repaint(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    shutil.copytree(snow_bundle, "bundle")
     shutil.copytree(STARTERS / "scenes/snow", "DATASET")
     run_commands("repaint.md", lambda words: words.extend(["--no-filter"] * (words[0] == "run")))
     assert [record["status"] for record in records(Path("out"))] == ["kept"]
@@ -174,16 +156,16 @@ def test_the_examples_in_checking(folder, data):
     assert ('"agreement"' in scores, "IoU water" in evaluation) == (True, True)
 
 
-def test_the_examples_in_finetune(folder, exported):
+def test_the_examples_in_finetune(folder):
+    shutil.rmtree("bundle")
     run_commands("finetune.md")
-    assert Path(exported[0].controlnet, "palette.json").exists()
+    assert Bundle.open("bundle").manifest.palette
 
 
-def test_the_examples_in_speed(folder, exported):
+def test_the_examples_in_speed(folder):
     shutil.copytree(STARTERS / "marine-few-steps", "my-few-step-lora")
-    shutil.copytree("bundle", "quick")
     tuned, _, against_baseline = run_commands("speed.md")
-    assert Path(exported[0].lora).name == "my-few-step-lora"
+    assert Path(Bundle.open("quick").manifest.models.lora).name == "my-few-step-lora"
     assert ("exact" in tuned, "exact" in against_baseline) == (True, True)
 
 
@@ -191,6 +173,7 @@ def test_the_examples_in_engines(bundle_copy, monkeypatch):
     monkeypatch.chdir(bundle_copy.parent)
     run_commands("engines.md")
     assert (640, 384) in Bundle.open("bundle").built_sizes()
+    assert [*Path("bundle/engines").glob("tensorrt*sm86*/*")]
 
 
 def test_the_examples_in_deployment(folder):
