@@ -14,7 +14,9 @@ from whitecap.recipes import STARTERS
 
 def rates(folder: Path, scenes: int) -> dict[str, list[bool]]:
     """One candidate for each scene, with and without a figure or a rock planted in the starter's own snow."""
-    (recipe := folder.with_name("one-candidate.toml")).write_text("surface.candidates = 1\nsurface.max_candidates = 1")
+    (recipe := folder.with_name("one-candidate.toml")).write_text(
+        "surface = {candidates = 1, max_candidates = 1, rough_edge = 0}"
+    )
     drawn = {str(index): landscapes.draw(np.random.default_rng([5, index])) for index in range(scenes)}
     sources = [whitecap.Source(name, scene.mask, scene.photo) for name, scene in drawn.items()]
     dataset = whitecap.Dataset(sources, whitecap.read_classes(STARTERS / "scenes/snow/classes.csv"))

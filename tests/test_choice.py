@@ -5,7 +5,7 @@ import pytest
 from scipy.special import logit
 
 import whitecap as package
-from support.tools import records
+from support.tools import records, save, whitecap
 from whitecap.recipes import load_recipe
 from whitecap.runtime.checks.segmenters import Filter, Vocabulary, best_words
 from whitecap.runtime.repaint.region import choose_ground
@@ -62,7 +62,7 @@ def test_someone_whom_the_label_missed_is_ignored_and_hides_no_one_else(choose):
 
 def test_a_mostly_bare_region_loses_and_a_bare_patch_in_the_winner_is_ignored(choose):
     bare = with_patch(SNOWY, GRASS, slice(56, 128), slice(0, 96))
-    sample, reasons = choose([bare, with_patch(SNOWY, GRASS), bare, bare])
+    sample, reasons = choose([bare, with_patch(SNOWY, GRASS), bare, bare], recipe={"surface": {"rough_edge": 0}})
     assert reasons[:2] == ["low coverage: snow on 25% of the region", None]
     wanted = with_patch(SNOWY, IGNORE)
     wanted[56:59] = IGNORE  # the blended band
@@ -85,6 +85,18 @@ def test_when_all_lose_up_to_the_limit_nothing_is_written(choose, tmp_path):
     assert (sample.status, sample.reason) == ("rejected", "all 12 candidates lost: low coverage, new obstacle")
     assert len(reasons) == 12
     assert not list(tmp_path.rglob("*.png"))
+
+
+def test_ground_that_was_not_painted_is_not_called_a_new_obstacle(choose, snow_bundle, monkeypatch, tmp_path):
+    rocky = with_patch(LABEL, PERSON)
+    sample, _ = choose([rocky] * 12)
+    assert sample.reason == "all 12 candidates lost: low coverage"
+
+    save(tmp_path / "data/labels/a.png", LABEL)
+    save(tmp_path / "data/images/a.png", np.zeros((128, 128, 3), np.uint8))
+    monkeypatch.setattr(Filter, "word_map", lambda self, *_: self.vocabulary.indices(rocky))
+    printed = whitecap("run", snow_bundle, tmp_path / "data", "--classes", "rugd", "-o", tmp_path / "out", "--steps", 1)
+    assert "Rejected for: low coverage (12).\nLow coverage means that the new surface was not painted" in printed
 
 
 def test_the_landscape_pass_is_filtered_again(choose):

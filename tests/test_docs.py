@@ -162,8 +162,9 @@ def test_the_examples_in_finetune(folder):
     assert Bundle.open("bundle").manifest.palette
 
 
-def test_the_examples_in_speed(folder):
+def test_the_examples_in_speed(folder, monkeypatch):
     shutil.copytree(STARTERS / "marine-few-steps", "my-few-step-lora")
+    monkeypatch.setitem(QUICKLY, "export", "--starter")  # as `bundle` was exported
     tuned, _, against_baseline = run_commands("speed.md")
     assert Path(Bundle.open("quick").manifest.models.lora).name == "my-few-step-lora"
     assert ("exact" in tuned, "exact" in against_baseline) == (True, True)

@@ -31,7 +31,7 @@ def test_finetune_lowers_held_out_loss_and_its_result_exports_and_runs(command, 
     assert read(tmp_path / "tuned/samples/step-000080.png").shape == (2 * 64, 3 * 128, 3)
 
     options = ["--starter", "--controlnet", tmp_path / "tuned", "--size", "128x64", "--no-filter"]
-    whitecap("export", "marine", "-o", tmp_path / "bundle", *options)
+    whitecap("export", "marine-paper", "-o", tmp_path / "bundle", *options)
     whitecap(
         "run",
         tmp_path / "bundle",

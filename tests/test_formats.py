@@ -144,7 +144,7 @@ def test_lossless_webp_is_mirrored_without_loss(marine_bundle, tmp_path):
     options = {"size": "128x64", "steps": 1, "filter": False, "layout": "source"}
     (sample,) = run(marine_bundle, tmp_path / "data", tmp_path / "out", **options)
     assert np.array_equal(read(tmp_path / "out/images/a_wc000.webp"), sample.image)
-    assert np.array_equal(read(tmp_path / "out/masks/a_wc000.webp")[..., 0], seascape())
+    assert np.array_equal(read(tmp_path / "out/masks/a_wc000.webp")[..., 0], sample.mask)
 
 
 @pytest.mark.parametrize("export", [made_up.roboflow_masks, made_up.labelme_voc, made_up.supervisely, made_up.camvid])

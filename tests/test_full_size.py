@@ -34,6 +34,8 @@ def test_one_marine_sample(data, tmp_path):
         "--steps",
         3,
         "--no-filter",
+        "--recipe",
+        "marine-paper",
     )
     (record,) = records(tmp_path)
     assert read(tmp_path / record["image"]).std() > 1

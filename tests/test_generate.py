@@ -36,7 +36,14 @@ def test_the_readmes_run_on_real_masks(marine_bundle, data, tmp_path):
     made = records(tmp_path)
     assert len({record["seed"] for record in made}) == len({record["prompt"] for record in made}) == 48
     for record in made:
-        assert np.array_equal(read(tmp_path / record["mask"]), read(data / "mastr1325-layout" / record["source"]))
+        label, source = read(tmp_path / record["mask"]), read(data / "mastr1325-layout" / record["source"])
+        assert set(zip(source[label != source], label[label != source], strict=True)) <= {
+            (0, 4),
+            (1, 0),
+            (1, 4),
+            (2, 0),
+            (2, 4),
+        }
         assert read(tmp_path / record["image"]).shape == (384, 512, 3)
     assert json.loads((tmp_path / "run.json").read_text())["engine"] == "cpu"
     assert "4,ignore,,ignore" in (tmp_path / "classes.csv").read_text()
@@ -57,9 +64,10 @@ def test_a_source_gets_the_size_nearest_in_aspect(marine_bundle):
     assert sizes == {"640": ((512, 384),) * 2, "300": ((512, 512),) * 2, "1920": ((768, 448),) * 2}
 
 
-def test_a_sample_does_not_depend_on_the_others(marine_bundle, tmp_path):
+def test_a_sample_of_the_papers_recipe_does_not_depend_on_the_others(marine_bundle, tmp_path):
     def last(**options):
-        return [*package.run(marine_bundle, tmp_path, size="128x64", filter=False, steps=4, **options)][-1]
+        options |= {"size": "128x64", "filter": False, "steps": 4, "recipe": "marine-paper"}
+        return [*package.run(marine_bundle, tmp_path, **options)][-1]
 
     marine_dataset(tmp_path, count=3)
     batched, reseeded = last(batch_size=3), last(seed=1)
@@ -96,7 +104,18 @@ def test_a_dataset_with_classes_of_its_own_keeps_its_hull_and_buoys(marine_bundl
     for colour, name in names.items():
         text = text.replace(f",,{colour}", f",{name},{colour}")
     write(table, text)
-    printed = whitecap("run", marine_bundle, tmp_path / "data", "-o", tmp_path / "out", "--steps", 2, "--no-filter")
+    printed = whitecap(
+        "run",
+        marine_bundle,
+        tmp_path / "data",
+        "-o",
+        tmp_path / "out",
+        "--steps",
+        2,
+        "--no-filter",
+        "--recipe",
+        "marine-paper",
+    )
     assert "Objects: 1 drawn, 4 pasted, 0 ignored." in printed
 
     (record,), classes = records(tmp_path / "out"), package.read_classes(tmp_path / "out/classes.csv")
@@ -120,7 +139,7 @@ def test_no_small_object_is_lost_or_left_to_the_generator(seed, width, height):
         mask[y : y + rng.integers(1, 5), x : x + rng.integers(1, 5)] = 0
     photo = np.where(mask == 0, 200, 50).astype(np.uint8)[..., None].repeat(3, axis=2)
     pasted, alone = (split_mask(mask, source, LARS, Size(128, 64), 1 / 16) for source in (photo, None))
-    image = pasted.compose(np.full((64, 128, 3), 17, np.uint8))  # half as bright, above the black level
+    image = pasted.compose(np.full((64, 128, 3), 17, np.uint8)).image  # half as bright, above the black level
     assert ndimage.label(pasted.label == 0)[1] == pasted.objects["pasted"] == 5
     assert np.abs(image[pasted.label == 0].astype(int) - 100).max() <= 4
     assert (image[pasted.label == 1] == 17).all()

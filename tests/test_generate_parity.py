@@ -32,7 +32,7 @@ def pipe(marine_models):
 def make(pipe, marine_models, marine_flags, tmp_path_factory):
     folder = tmp_path_factory.mktemp("parity")
     options = ["--lora", marine_models / "lora", "--precision", "fp32", "--size", "128x64"]
-    whitecap("export", "marine", "-o", folder / "bundle", *marine_flags, *options)
+    whitecap("export", "marine-paper", "-o", folder / "bundle", *marine_flags, *options)
     write(folder / "data/classes.csv", MARINE_CLASSES)
     for index in range(2):
         save(folder / f"data/masks/{index}.png", seascape(shift=9 * index))

@@ -28,7 +28,7 @@ def test_each_option_is_a_keyword(name):
 
 def test_classes_a_recipe_as_a_dict_and_numpys_integers(marine_bundle, data, tmp_path):
     table = write(tmp_path / "t.csv", MARINE_CLASSES.replace("obstacle", "kayak"))
-    recipe = {"Prompt": {"scenes": ["in a test"]}}
+    recipe = {"Prompt": {"scenes": ["in a test"]}, "composite": {"real_obstacles": 0}}
     for dataset, classes in ((data, table), (package.Dataset.open(data), package.read_classes(table))):
         (sample,) = package.run(marine_bundle, dataset, classes=classes, recipe=recipe, limit=np.int64(1), **QUICK)
         assert sample.prompt.endswith("kayak, in a test.")

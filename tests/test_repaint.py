@@ -39,9 +39,10 @@ FEW = "surface.candidates = 2\nsurface.max_candidates = 2\nsampler.steps = 2\n"
 
 def assert_only_the_region_changed(photo, mask, image, label, classes, ground):
     region = np.isin(mask, [one.id for one in classes if one.phrase in ground])
-    assert np.array_equal(image[~region], photo[~region])
-    assert np.array_equal(label[~region], mask[~region])
-    assert set(np.unique(label[region])) <= {classes.named("snow").id, classes.ignore_id}
+    covered = region & (label != mask)
+    assert np.array_equal(image[~covered], photo[~covered])
+    assert np.array_equal(label[~covered], mask[~covered])
+    assert set(np.unique(label[covered])) <= {classes.named("snow").id, classes.ignore_id}
     return region
 
 
@@ -104,7 +105,7 @@ def test_nothing_outside_the_region_changes(snow_bundle, tmp_path_factory, seed,
         photo, mask, sample.image, sample.mask, run.classes, sample.details["ground"]
     )
     assert (sample.mask == 25).sum() <= (sample.scores["coverage"] + 1e-4) * region.sum()
-    assert (sample.mask[region & ndimage.binary_dilation(~region, iterations=3)] == 0).all()
+    assert (sample.mask[ndimage.binary_dilation(sample.mask == mask, iterations=3)] != 25).all()
 
 
 @given(st.integers(0, 2**32), st.integers(9, 2500), st.integers(9, 1500))
@@ -210,7 +211,7 @@ def test_each_surface_has_its_own_id_and_colour_unless_the_recipe_sets_one(snow_
     assert "both have the id 7" in refusal(*run, taken)
     assert "adds it as id 11" in whitecap(*run, mud, "-o", tmp_path / "mud")
     whitecap(*run, tmp_path / "snow.toml")
-    assert set(np.unique(read(next(tmp_path.glob("out/masks/*"))))) == {7, 40, 255}
+    assert set(np.unique(read(next(tmp_path.glob("out/masks/*"))))) == {3, 7, 40, 255}
 
 
 def test_the_blended_band_is_never_background(snow_bundle, tmp_path):
@@ -219,7 +220,9 @@ def test_the_blended_band_is_never_background(snow_bundle, tmp_path):
     save(tmp_path / "data/JPEGImages/a.png", noise_photo(mask.shape))
     write(tmp_path / "data/labelmap.txt", "background:0,0,0::\nroad:10,200,90::\n")
     whitecap("run", snow_bundle, tmp_path / "data", "-o", tmp_path / "out", "--steps", 1, "--no-filter")
-    assert read(next(tmp_path.glob("out/masks/*")))[:, 5].tolist() == [0] * 64 + [255] * 3 + [2] * 61
+    label = read(next(tmp_path.glob("out/masks/*")))
+    assert np.array_equal(label == 0, ~mask)
+    assert (label[ndimage.binary_dilation(label == 2, iterations=3) & (label != 2)] == 255).all()
 
 
 def test_a_sample_with_no_pixel_of_the_surface_is_not_kept(snow_bundle, monkeypatch, tmp_path):

@@ -85,7 +85,10 @@ def test_a_winter_run_gives_diffusers_landscape_pass(snow_bundle, snow_models):
     dataset = package.Dataset([package.Source("a", mask, PHOTO)], package.read_classes("rugd"))
     with mock.patch.object(Inpainting, "_colour_shift", return_value=0):
         snowy, wintry = (
-            next(package.run(snow_bundle, dataset, filter=False, recipe=name)) for name in ("snow", "winter")
+            next(
+                package.run(snow_bundle, dataset, filter=False, recipe={"extends": name, "surface": {"rough_edge": 0}})
+            )
+            for name in ("snow", "winter")
         )
     noise, pipe, words = (
         references.draw(wintry.seed, 0, 10, (4, 16, 16)),

@@ -36,7 +36,7 @@ class Palette(BaseModel):
 
 
 def colour_for(one: LabelClass, ade20k_class: str | None, palette: Palette | None) -> Colour:
-    """`stand_in` is the ADE20K class that was chosen for one region of the class."""
+    """`ade20k_class` is the one that was chosen for one region of the class."""
     if ade20k_class is not None and ade20k_class not in ADE20K:
         raise WhitecapError(
             f"The class '{one.name}' names '{ade20k_class}', which is no ADE20K class."

@@ -48,7 +48,7 @@ def main() -> None:
 @starter_option
 @click.option("--precision", type=click.Choice(["fp16", "fp32"]), default="fp16")
 def export(filter: str | None, checker: str | None, no_filter: bool, **options: Any) -> None:
-    """Turn checkpoints into a bundle. RECIPE is marine, snow, winter, sand, volcanic or a TOML file."""
+    """Turn checkpoints into a bundle. RECIPE is marine, marine-paper, snow, winter, sand, volcanic or a TOML file."""
     judges: dict[str, Any] = {"filter": filter or not no_filter, "checker": checker or not no_filter}
     options["decoder"] = options["decoder"] or True
     with progress_display() as progress:
@@ -110,8 +110,9 @@ def build(**options: Any) -> None:
 @click.option("--shard", default="1/1", metavar="i/n", help="Make this part of the run. `merge` joins the parts.")
 @click.option("--layout", type=click.Choice(["flat", "source"]), default="flat", help="source mirrors the dataset.")
 @click.option("--dry-run", is_flag=True, help="Print a forecast, and write nothing.")
-@click.option("--size", metavar="WxH", help="Work at this size alone.")
+@click.option("--size", metavar="WxH", help="Have the networks work at this size alone.")
 @click.option("--recipe", metavar="FILE|NAME", help="Other prompts or sampler settings.")
+@click.option("--weather", metavar="fog=0.4,dusk=0.3", help="Shares of the kept samples. Other weathers get the rest.")
 @click.option("--no-filter", is_flag=True, help="Do not check the samples' labels.")
 @click.option("--keep-conditions", is_flag=True, help="Also write the images that ControlNet followed.")
 def run(bundle: str, out: str, no_filter: bool, dry_run: bool, **options: Any) -> None:
@@ -129,7 +130,7 @@ def run(bundle: str, out: str, no_filter: bool, dry_run: bool, **options: Any) -
         return
     results.show_run(samples)
     statuses = samples.summary.statuses
-    made = f"Made {statuses['kept']} samples in {out}, shown in {Path(out, 'report.html')},"
+    made = f"Made {statuses['kept']} samples{results.sizes_of(samples)} in {out}, shown in {Path(out, 'report.html')},"
     if statuses["kept"]:
         finish(made, "evaluate", bundle, "--train", named, "--generated", out, "--test", "REAL")
     else:

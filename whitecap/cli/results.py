@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from whitecap.runtime.job.tuning import Tuning
 
 MOST_FAULTS_SHOWN = 10
+MOST_SIZES_SHOWN = 3
 STARTER_NOTICE = "The starter models are for trying the tool, not for making training data."
 
 
@@ -90,6 +91,10 @@ def show_run(run: Run) -> None:
     if shares := summary.shares():
         rows = [(name, f"{before:.2%}", f"{after:.2%}") for name, (before, after) in shares.items()]
         table(["class", "pixels before", "after"], rows)
+    if kept := run.queue.kept_weathers():
+        asked = run.queue.weather_shares
+        rows = [(name, f"{share:.0%}", f"{kept[name] / kept.total():.0%}") for name, share in asked.items()]
+        table(["weather", "asked for", "got"], rows)
     for one in run.added_classes:
         say(f"The dataset has no '{one.name}' class, so the output adds it as id {one.id}.")
     if run.classes[run.classes.ignore_id].is_background:
@@ -103,6 +108,10 @@ def show_run(run: Run) -> None:
         f"{style} ({rejected} of {drawn})" for style, rejected, drawn in summary.style_rejections() if rejected
     ]:
         say(f"Most rejected styles: {', '.join(worst[:3])}. The report lists all.")
+    if causes := [f"{cause} ({count})" for cause, count in summary.causes.most_common()]:
+        say(f"Rejected for: {', '.join(causes)}.")
+        if summary.causes.most_common(1)[0][0] == "low coverage":
+            say("Low coverage means that the new surface was not painted, or that the filter does not recognise it.")
     counts = [f"{summary.statuses[status]} {status}" for status in ("kept", "rejected", "skipped", "failed")]
     if earlier := run.queue.total - run.queue.left:
         counts.append(f"{earlier} from before")
@@ -112,6 +121,16 @@ def show_run(run: Run) -> None:
     if run.starter:
         say(STARTER_NOTICE)
     say(f"Engine: {engine.name} on {engine.device} ({engine.version}). Plan: {run.plan.name}.")
+
+
+def sizes_of(run: Run) -> str:
+    """Such as " at 1920x1080 (19) and 1280x720 (18)"."""
+    sizes = run.summary.sizes
+    if len(sizes) < 2:
+        return "".join(f" at {size}" for size in sizes)
+    named = [f"{size} ({count})" for size, count in sizes.most_common(MOST_SIZES_SHOWN)]
+    last = "other sizes" if len(sizes) > len(named) else named.pop()
+    return f" at {', '.join(named)} and {last}"
 
 
 def _show_judges(judges: dict[str, str]) -> None:

@@ -210,9 +210,9 @@ def _flat_file(sample: Sample, kind: str, picture: np.ndarray, description: str 
     return {kind: (f"{PICTURES[kind]}/{sample.name}.png", marked_file(Image.fromarray(picture), ".png", description))}
 
 
-def stored_classes(folder: Path) -> ClassTable | None:
-    """The table that the folder's samples were made with, if it holds a run."""
-    return parse_classes(read_run(folder)["settings"]["classes"]) if (folder / RUN_FILE).exists() else None
+def stored_settings(folder: Path) -> Record | None:
+    """What the folder's samples were made with, if it holds a run."""
+    return read_run(folder)["settings"] if (folder / RUN_FILE).exists() else None
 
 
 def identity_of(bundle_digest: str, classes: ClassTable, settings: Record) -> Record:

@@ -61,9 +61,8 @@ class Source:
 
 def spread(items: Sequence[Item], count: int) -> list[Item]:
     """At most `count`, evenly spaced: neighbouring frames show the same scene."""
-    if not items:
-        return []
-    return [items[index] for index in np.unique(np.linspace(0, len(items), count, endpoint=False).astype(int))]
+    count = min(count, len(items))
+    return [items[index] for index in np.linspace(0, len(items), count, endpoint=False).astype(int)]
 
 
 def fitted_to_photo(mask: Mask, mask_orientation: int, source: Source) -> Mask:

@@ -9,7 +9,10 @@ from whitecap.datasets.records import Record
 @dataclass
 class Summary:
     statuses: Counter[str] = field(default_factory=Counter)  # kept, rejected, skipped, failed
-    objects: Counter[str] = field(default_factory=Counter)  # drawn, pasted, ignored
+    objects: Counter[str] = field(default_factory=Counter)  # drawn, pasted, ignored, placed
+    sizes: Counter[str] = field(default_factory=Counter)  # of the kept samples
+    weathers: Counter[str] = field(default_factory=Counter)  # likewise
+    causes: Counter[str] = field(default_factory=Counter)  # of rejections; in repainting, of each candidate's
     _styles_drawn: Counter[str] = field(default_factory=Counter)
     _styles_rejected: Counter[str] = field(default_factory=Counter)
     cut_short: int = 0  # rejected samples whose further attempts were skipped for time
@@ -25,7 +28,11 @@ class Summary:
             self._styles_rejected.update(attempt.get("styles", []) if attempt["reason"] else [])
         if record["status"] == "failed":
             self.first_failure = self.first_failure or record["reason"]
+        elif record["status"] == "rejected" and not record.get("skipped"):
+            self.causes.update(one["reason"].partition(":")[0] for one in record.get("candidates", [record]))
         elif record["status"] == "kept":
+            self.sizes.update(filter(None, [record.get("size")]))
+            self.weathers.update(filter(None, [record.get("weather")]))
             self.objects.update(record.get("objects", {}))
             for name, (before, after) in record["shares"].items():
                 self._sums[name][0] += before

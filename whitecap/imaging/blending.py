@@ -23,3 +23,8 @@ class BlendMask:
 
     def paste(self, photo: Photo, painted: Photo) -> Photo:
         return np.array(Image.composite(Image.fromarray(painted), Image.fromarray(photo), self._opacity))
+
+
+def pasted(photo: Photo, region: Region, onto: Photo) -> Photo:
+    """With a hard edge. Pillow does this several times as fast as numpy's indexing."""
+    return np.array(Image.composite(Image.fromarray(photo), Image.fromarray(onto), Image.fromarray(region)))

@@ -25,14 +25,42 @@ class Part(NamedTuple):
         length = max(self.own.shape[0] * y_scale, self.own.shape[1] * x_scale)
         return float(np.count_nonzero(self.own) * x_scale * y_scale / length)
 
+    def within(self, box: Box) -> Region:
+        """Its pixels in another box."""
+        region = np.zeros([side.stop - side.start for side in box], bool)
+        starts = [max(own.start, other.start) for own, other in zip(self.box, box, strict=True)]
+        stops = [min(own.stop, other.stop) for own, other in zip(self.box, box, strict=True)]
+
+        def shared(frame: Box) -> Box:
+            return tuple(slice(a - side.start, b - side.start) for a, b, side in zip(starts, stops, frame, strict=True))
+
+        if all(start < stop for start, stop in zip(starts, stops, strict=True)):
+            region[shared(box)] = self.own[shared(self.box)]
+        return region
+
+
+def part_around(region: Region, box: Box | None = None) -> Part:
+    """All of a region that is not empty. `box` is where its array lies in the picture."""
+    top, left = (box[0].start, box[1].start) if box else (0, 0)
+    rows = span_of(region.any(axis=1))
+    columns = span_of(region.any(axis=0))
+    placed = slice(top + rows.start, top + rows.stop), slice(left + columns.start, left + columns.stop)
+    return Part(placed, region[rows, columns].copy())
+
+
+def span_of(flags: Region) -> slice:
+    """From the first that is set to the last."""
+    indices = np.flatnonzero(flags)
+    return slice(int(indices[0]), int(indices[-1]) + 1) if len(indices) else slice(0, 0)
+
 
 def connected_parts(region: Region) -> Iterator[Part]:
     """From the top left. Only the rows that hold any of the region are labelled."""
-    rows = np.flatnonzero(region.any(axis=1))
-    if len(rows) == 0:
+    rows = span_of(region.any(axis=1))
+    if rows.stop == 0:
         return
-    top = int(rows[0])
-    numbers, _ = ndimage.label(region[top : rows[-1] + 1], EIGHT_NEIGHBOURS)
+    top = rows.start
+    numbers, _ = ndimage.label(region[rows], EIGHT_NEIGHBOURS)
     for number, (ys, xs) in enumerate(ndimage.find_objects(numbers), 1):
         yield Part((slice(top + ys.start, top + ys.stop), xs), numbers[ys, xs] == number)
 

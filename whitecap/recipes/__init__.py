@@ -1,6 +1,6 @@
 """Reads recipes: a built-in name or a TOML file, which need only say what it changes."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, get_args
 
@@ -104,6 +104,13 @@ def _merge(below: Table, above: Table) -> Table:
 
 def _keys(schema: type[BaseModel], section: list[str]) -> list[str]:
     for key in section:
-        annotation: Any = schema.model_fields[key].annotation
-        schema = (get_args(annotation) or [annotation])[0]
+        if key in schema.model_fields:  # otherwise it is a weather's name
+            schema = next(_sections_in(schema.model_fields[key].annotation))
     return [*schema.model_fields, *([] if section else ["extends"])]
+
+
+def _sections_in(annotation: Any) -> Iterator[type[BaseModel]]:
+    if hasattr(annotation, "model_fields"):
+        yield annotation
+    for argument in get_args(annotation):
+        yield from _sections_in(argument)

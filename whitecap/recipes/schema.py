@@ -19,6 +19,13 @@ SMALL_WIDTH = 1 / 16  # of the image; a narrower object is small
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, str_strip_whitespace=True)
 
+    added_keys: ClassVar[tuple[str, ...]] = ()  # those that recipes of 0.2.0 lack
+
+    @model_serializer(mode="wrap")
+    def _without_unset_added_keys(self, serialise: Any) -> Any:
+        """Output folders and tunings know their recipe by its dump, so a key that is not used must not change it."""
+        return {key: value for key, value in serialise(self).items() if value is not None or key not in self.added_keys}
+
 
 class Models(Section):
     base: Phrase
@@ -78,6 +85,17 @@ class Prompt(Section):
         return self
 
 
+class CompositeSettings(Section):
+    real_obstacles: Share
+    placed_objects: float = Field(ge=0, le=20)
+    water_patches: float = Field(ge=0, le=20)
+
+
+class WeatherSettings(Section):
+    phrases: tuple[Phrase, ...]
+    haze: float = Field(0, ge=0, le=0.95)
+
+
 class Surface(Section):
     name: Phrase
     id: int | None = Field(None, ge=0, le=255)  # None is a free one that follows from the name
@@ -87,17 +105,17 @@ class Surface(Section):
     blend: int = Field(ge=0, le=64)
     candidates: int = Field(ge=1, le=64)
     max_candidates: int = Field(ge=1, le=256)
+    covers: Phrases | None = None  # None is a random choice of the ground classes
+    patchiness: float | None = Field(None, ge=0, le=0.9)
+    rough_edge: float | None = Field(None, ge=0, le=0.1)
+
+    added_keys = ("id", "covers", "patchiness", "rough_edge")
 
     @model_validator(mode="after")
     def _ordered(self) -> "Surface":
         if self.candidates > self.max_candidates:
             raise ValueError("candidates must not exceed max_candidates")
         return self
-
-    @model_serializer(mode="wrap")
-    def _without_unset_id(self, serialise: Any) -> Any:
-        """Output folders and tunings know their recipe by its dump, so a key that is not used must not change it."""
-        return {key: value for key, value in serialise(self).items() if value is not None}
 
 
 class Landscape(Section):
@@ -133,6 +151,13 @@ class GenerateRecipe(_Recipe):
     condition: Condition
     prompt: Prompt
     check: GenerateCheck
+    composite: CompositeSettings | None = None  # None makes samples at the model's size
+    weathers: dict[Phrase, WeatherSettings] | None = None  # None draws each descriptor by itself
+
+    added_keys = ("composite", "weathers")
+
+    def without_new_defaults(self) -> "GenerateRecipe":
+        return self.model_copy(update={"composite": None, "weathers": None})
 
     @property
     def waters(self) -> tuple[str, ...]:
@@ -156,6 +181,9 @@ class RepaintRecipe(_Recipe):
 
     waters: ClassVar[tuple[str, ...]] = WATERS
     small_width: ClassVar[float] = SMALL_WIDTH
+
+    def without_new_defaults(self) -> "RepaintRecipe":
+        return self.model_copy(update={"surface": self.surface.model_copy(update={"rough_edge": None})})
 
     @property
     def obstacle_words(self) -> tuple[str, ...]:

@@ -7,6 +7,7 @@ from typing import Any, Protocol, TypeVar
 from whitecap.arrays import Mask, Photo, Size
 from whitecap.datasets.sample import Sample, sample_name
 from whitecap.datasets.sources import Source
+from whitecap.progress import Progress
 from whitecap.runtime.diffusion.noise import sample_seed
 from whitecap.runtime.diffusion.plans import Schedule
 
@@ -32,6 +33,7 @@ class Request:
     photo: Photo | None
     variant: int
     run_seed: int
+    weather: str | None = None
 
     def seed(self, attempt: int = 0) -> int:
         return sample_seed(self.run_seed, self.source.name, self.variant, attempt)
@@ -48,6 +50,7 @@ class Pipeline(Protocol[Prepared]):
     """Several threads use one at the same time, each for its own samples."""
 
     attempts: int  # the most for one sample
+    weathers: list[str]  # that a request may name
 
     def size_for(self, source: Size) -> Size:
         """The size at which the networks work on such a source."""
@@ -55,7 +58,7 @@ class Pipeline(Protocol[Prepared]):
     def validate(self, class_ids: frozenset[int]) -> None:
         """Raises if the settings cannot serve a mask with these classes. It runs no network."""
 
-    def start(self) -> list[str]:
+    def start(self, progress: Progress) -> list[str]:
         """Does the work that all samples share. Returns the graphs that they need, decoders aside."""
 
     def prepare(self, request: Request) -> Prepared | Sample:

@@ -18,10 +18,11 @@ from whitecap.datasets.classes import DRAWN_ROLES
 from whitecap.datasets.dataset import Dataset
 from whitecap.datasets.stats import SourceStats, StatsReader
 from whitecap.errors import WhitecapError
+from whitecap.imaging.letterbox import nearest_in_aspect
 from whitecap.progress import Progress, track
 from whitecap.recipes.schema import GenerateRecipe
 from whitecap.runtime.diffusion.vae import to_signed
-from whitecap.runtime.generate.composite import nearest_in_aspect, split_mask
+from whitecap.runtime.generate.composite import split_mask
 from whitecap.runtime.generate.prompts import class_list
 
 

@@ -2,15 +2,16 @@
 
 import json
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import Any
 
-from whitecap.arrays import Mask, Size
+from whitecap.arrays import Mask, Region, Size
 from whitecap.datasets.classes import ClassTable
 from whitecap.datasets.folder_names import split_of
 from whitecap.datasets.listing import File
-from whitecap.datasets.outlines.shapes import Outlines, Shape, draw, table_of
+from whitecap.datasets.outlines.shapes import Outlines, Shape, draw, object_regions, table_of
 from whitecap.datasets.sources import Source
 from whitecap.errors import WhitecapError
 
@@ -26,6 +27,9 @@ class CocoImage:
 
     def draw(self, table: ClassTable) -> Mask:
         return draw(self.shapes, self.size, table, self.name)
+
+    def object_regions(self, table: ClassTable) -> Iterator[Region]:
+        return object_regions(self.shapes, self.size, table)
 
     def read_bytes(self) -> bytes:
         return json.dumps([self.size, self.shapes]).encode()

@@ -1,6 +1,6 @@
 """What the outline formats share: their result, and the order in which shapes are drawn."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -51,6 +51,13 @@ def draw(shapes: Sequence[Shape], size: Size, table: ClassTable, name: str) -> M
             objects |= inside
         mask[inside] = one.id
     return mask
+
+
+def object_regions(shapes: Sequence[Shape], size: Size, table: ClassTable) -> Iterator[Region]:
+    """The smallest first. The shapes have been drawn before, so they are sound."""
+    encoded = [_run_lengths(outline, size) for class_id, outline in shapes if table[class_id].role == "object"]
+    for runs in sorted(encoded, key=lambda runs: int(coco.area(runs))):
+        yield coco.decode(runs) > 0
 
 
 def require_size(size: Size, name: str) -> None:

@@ -23,6 +23,9 @@ class NoiseStream(IntEnum):
     REGION = 8
     CANDIDATE = 9
     LANDSCAPE = 10
+    COMPOSITE = 11
+    WEATHER = 12
+    COVER = 13
 
 
 def sample_seed(run_seed: int, source: str, variant: int, attempt: int = 0) -> int:

@@ -1,7 +1,8 @@
-"""Splits a mask into what the generator draws and what is carried over from the source photo."""
+"""A sample at the model's size, as the paper makes it. Only small objects and the own hull come from the photo."""
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,19 +10,38 @@ from scipy import ndimage
 
 from whitecap.arrays import CELL, Mask, Photo, Region, Size
 from whitecap.datasets.classes import DRAWN_ROLES, ClassTable
+from whitecap.datasets.records import Record
 from whitecap.imaging.regions import Part, connected_parts, grown
 from whitecap.imaging.resize import nearest_indices, resize_mask, resize_photo
+from whitecap.runtime.generate.lighting import BLACK_LEVEL
 
 SURROUND = 6  # pixels around a pasted object whose tone it is matched to
-BLACK_LEVEL = 16  # keeps the ratio of two dark tones within reason
+
+
+class Composed(NamedTuple):
+    image: Photo
+    label: Mask
+    drawn: Region  # where the generator's pixels carry a label, which the check must confirm
+    details: Record
+
+
+class Composite(Protocol):
+    """What the generator is to draw, and how its picture becomes a sample."""
+
+    @property
+    def scene(self) -> Mask: ...
+
+    @property
+    def scene_classes(self) -> ClassTable: ...
+
+    def compose(self, generated: Photo) -> Composed: ...
 
 
 @dataclass(frozen=True)
-class Composite:
-    """All at the sample's size."""
-
+class ModelSizeComposite:
     label: Mask
-    drawn: Region  # where the generator's pixels carry a label
+    scene_classes: ClassTable
+    drawn: Region
     kept: Region  # the source's pixels, unchanged
     small: NDArray[np.int32]  # each small object that is pasted has its own number; 0 is none
     photo: Photo | None
@@ -29,30 +49,39 @@ class Composite:
 
     @cached_property
     def scene(self) -> Mask:
-        """The classes to draw. Every other pixel takes the nearest of them."""
-        if self.drawn.all():
-            return self.label
-        nearest = ndimage.distance_transform_edt(~self.drawn, return_distances=False, return_indices=True)
-        return np.asarray(self.label[nearest[0], nearest[1]])
+        return nearest_classes(self.label, self.drawn)
 
-    def compose(self, generated: Photo) -> Photo:
-        if self.photo is None:
-            return generated
+    def compose(self, generated: Photo) -> Composed:
         image = generated.copy()
-        image[self.kept] = self.photo[self.kept]
-        for number, box in enumerate(ndimage.find_objects(self.small), 1):
-            if box:
-                around = grown(box, SURROUND)
-                own = self.small[around] == number
-                image[around][own] = _in_tone(self.photo[around], image[around], self.drawn[around])[own]
-        return image
+        if self.photo is not None:
+            image[self.kept] = self.photo[self.kept]
+            for number, box in enumerate(ndimage.find_objects(self.small), 1):
+                if box:
+                    around = grown(box, SURROUND)
+                    own = self.small[around] == number
+                    image[around][own] = _in_tone(self.photo[around], image[around], self.drawn[around])[own]
+        return Composed(image, self.label, self.drawn, {"objects": self.objects})
 
 
-def nearest_in_aspect(source: Size, sizes: list[Size]) -> Size:
-    return min(sizes, key=lambda size: abs(np.log(size.width / size.height * source.height / source.width)))
+def nearest_classes(label: Mask, drawn: Region) -> Mask:
+    """Every pixel that is not drawn takes the class of the nearest one that is."""
+    if drawn.all():
+        return label
+    nearest = ndimage.distance_transform_edt(~drawn, return_distances=False, return_indices=True)
+    return np.asarray(label[nearest[0], nearest[1]])
 
 
-def split_mask(mask: Mask, photo: Photo | None, table: ClassTable, size: Size, small_width: float) -> Composite:
+def is_small(part: Part, source: Size, size: Size, small_width: float) -> bool:
+    """Too narrow or too thin to be left to a generator that works at `size`."""
+    x_scale = size.width / source.width
+    y_scale = size.height / source.height
+    is_thin = small_width > 0 and part.thickness(x_scale, y_scale) < CELL
+    return is_thin or part.width * x_scale < small_width * size.width
+
+
+def split_mask(
+    mask: Mask, photo: Photo | None, table: ClassTable, size: Size, small_width: float
+) -> ModelSizeComposite:
     small_parts, large_count = _small_objects(mask, table, size, small_width)
     label = resize_mask(mask, size)
     pixels = None if photo is None else resize_photo(photo, size).copy()
@@ -74,20 +103,13 @@ def split_mask(mask: Mask, photo: Photo | None, table: ClassTable, size: Size, s
         small[:] = 0
     pasted = 0 if photo is None else len(small_parts)
     objects = {"drawn": large_count, "pasted": pasted, "ignored": len(small_parts) - pasted}
-    return Composite(label, drawn, kept, small, pixels, objects)
+    return ModelSizeComposite(label, table, drawn, kept, small, pixels, objects)
 
 
 def _small_objects(mask: Mask, table: ClassTable, size: Size, small_width: float) -> tuple[list[Part], int]:
     """Found at the source's size, where none has been lost yet. Also counts the other objects."""
-    x_scale = size.width / mask.shape[1]
-    y_scale = size.height / mask.shape[0]
-
-    def is_small(part: Part) -> bool:
-        is_thin = small_width > 0 and part.thickness(x_scale, y_scale) < CELL
-        return is_thin or part.width * x_scale < small_width * size.width
-
     parts = [part for one in table.with_role("object") for part in connected_parts(mask == one.id)]
-    small = [part for part in parts if is_small(part)]
+    small = [part for part in parts if is_small(part, Size.of(mask), size, small_width)]
     return small, len(parts) - len(small)
 
 

@@ -10,10 +10,14 @@ from whitecap.arrays import CELL, Floats, Photo, Size
 from whitecap.bundle.graphs import CONTROLNET
 from whitecap.bundle.manifest import Bundle
 from whitecap.bundle.palette import colour_for
-from whitecap.datasets.classes import DRAWN_ROLES, ClassTable
+from whitecap.datasets.classes import DRAWN_ROLES
+from whitecap.datasets.dataset import Dataset
+from whitecap.datasets.instances import LARS_KINDS, instances_in, panoptic_file
 from whitecap.datasets.records import Record
 from whitecap.datasets.sample import Rejected, Sample
 from whitecap.engines.networks import Networks
+from whitecap.imaging.letterbox import Letterbox, nearest_in_aspect, stretch
+from whitecap.progress import Progress
 from whitecap.recipes.schema import GenerateRecipe
 from whitecap.runtime.checks.checker import Checker
 from whitecap.runtime.diffusion import aas
@@ -22,19 +26,28 @@ from whitecap.runtime.diffusion.noise import NoiseStream, generator, normal
 from whitecap.runtime.diffusion.plans import Schedule
 from whitecap.runtime.diffusion.text import TEXT_TOKENIZER, Tokenizer, embed
 from whitecap.runtime.diffusion.vae import NotFiniteError, decode, to_photo
-from whitecap.runtime.generate.composite import Composite, nearest_in_aspect, split_mask
+from whitecap.runtime.generate.bank import Bank, collect_bank
+from whitecap.runtime.generate.composite import Composite, split_mask
 from whitecap.runtime.generate.condition import paint_condition
+from whitecap.runtime.generate.full_size import MOST_KINDS, FullSizeComposite, as_kind
+from whitecap.runtime.generate.placement import place
 from whitecap.runtime.generate.prompts import check_longest_prompt, check_prompt_words, prompt_for
+from whitecap.runtime.generate.seascape import Seascape
+from whitecap.runtime.generate.weather import Weather, weathers_of
 from whitecap.runtime.pipeline import Advance, Request, part_of
 
 LEAST_DRAWN = 0.25  # of a mask; with only boats labelled, the nearest class to every pixel is a boat
+LEAST_OPEN = 0.1  # of a mask that is water, ground or sky. With less, real obstacles would leave nothing to draw
+MOST_STRETCH = 1.5  # of a mask without a photo, to fill the model's size
 DENOISING = 0.93  # roughly its share of a sample's time, for the progress bar
 
 
 @dataclass(frozen=True)
 class PreparedMask:
     request: Request
-    composite: Composite
+    letterbox: Letterbox
+    weather: str | None
+    source: Seascape | Composite  # a sample at the model's size has one composite for all attempts
 
 
 @dataclass(frozen=True)
@@ -42,6 +55,7 @@ class Conditioning:
     """What steers one attempt."""
 
     seed: int
+    composite: Composite
     condition: Photo
     prompt: str
     styles: list[str]
@@ -53,23 +67,29 @@ class MarinePipeline:
         bundle: Bundle,
         networks: Networks,
         recipe: GenerateRecipe,
-        classes: ClassTable,
+        dataset: Dataset,
         sizes: list[Size],
         checker: Checker | None,
     ) -> None:
-        self.attempts = recipe.check.attempts
         self._manifest = bundle.manifest
         self._networks = networks
         self._recipe = recipe
-        self._classes = classes
+        self._dataset = dataset
+        self._classes = dataset.ready_classes()
         self._sizes = sizes
         self._checker = checker
         self._tokenizer = Tokenizer(bundle.folder / TEXT_TOKENIZER)
         self._validated: set[frozenset[int]] = set()
+        self._weathers = weathers_of(recipe)
+        self._bank = Bank()
+        self.attempts = recipe.check.attempts
+        self.weathers = list(self._weathers)
         check_prompt_words(recipe.prompt, self._tokenizer)
 
     def size_for(self, source: Size) -> Size:
-        return nearest_in_aspect(source, self._sizes)
+        """Of sizes that have the same shape, the one that is nearest to the source's own."""
+        sizes = sorted(self._sizes, key=lambda size: abs(np.log(size.width / source.width)))
+        return nearest_in_aspect(source, sizes if self._recipe.composite else self._sizes)
 
     def validate(self, class_ids: frozenset[int]) -> None:
         drawn = [one for one in self._classes.with_role(*DRAWN_ROLES) if one.id in class_ids]
@@ -77,31 +97,46 @@ class MarinePipeline:
             for one in drawn:
                 for ade20k_class in one.ade20k or [None]:
                     colour_for(one, ade20k_class, self._manifest.palette)
+            if self._recipe.composite and any(map(panoptic_file, self._dataset.sources[:1])):
+                drawn += [as_kind(drawn[0], kind) for kind in sorted(LARS_KINDS.values(), key=len)[-MOST_KINDS:]]
             check_longest_prompt(drawn, self._recipe, self._tokenizer)
             self._validated.add(class_ids)
 
-    def start(self) -> list[str]:
+    def start(self, progress: Progress) -> list[str]:
         _ = self._negative
+        settings = self._recipe.composite
+        if settings and (settings.placed_objects or settings.water_patches):
+            self._bank = collect_bank(self._dataset, self._classes, self._recipe.waters, progress)
         return [*CONTROLNET.once, *self._manifest.denoiser]
 
     def prepare(self, request: Request) -> PreparedMask | Sample:
-        size = self.size_for(Size.of(request.mask))
-        small_width = self._recipe.condition.small_object_width
-        composite = split_mask(request.mask, request.photo, self._classes, size, small_width)
-        if composite.drawn.mean() < LEAST_DRAWN:
+        mask, classes = request.mask, self._classes
+        letterbox = self._letterbox(request)
+        source: Seascape | Composite
+        if self._recipe.composite and request.photo is not None:
+            source = Seascape(mask, instances_in(request.source, mask, classes), classes, self._recipe.waters)
+            drawn = classes.where(mask, *DRAWN_ROLES)
+        else:
+            source = split_mask(mask, request.photo, classes, letterbox.inner, self._recipe.small_width)
+            drawn = source.drawn
+        if np.count_nonzero(drawn) < LEAST_DRAWN * drawn.size:
             return request.skipped(f"under {LEAST_DRAWN:.0%} of the mask has a class to draw")
-        return PreparedMask(request, composite)
+        rng = generator(request.seed(), 0, NoiseStream.WEATHER)
+        weather = request.weather or (str(rng.choice(self.weathers)) if self.weathers else None)
+        return PreparedMask(request, letterbox, weather, source)
 
     def attempt(self, batch: Sequence[PreparedMask], number: int, schedule: Schedule, advance: Advance) -> list[Sample]:
         conditionings = [self._conditioning(prepared, number) for prepared in batch]
         states = self._sample(conditionings, schedule, part_of(advance, 0, DENOISING))
         samples = []
         for row, (prepared, conditioning) in enumerate(zip(batch, conditionings, strict=True)):
-            details = {"styles": conditioning.styles, "objects": prepared.composite.objects, **_trace(states, row)}
+            details = {"weather": prepared.weather, "styles": conditioning.styles, **_trace(states, row)}
             sample = prepared.request.sample(
                 number, prompt=conditioning.prompt, details=details, condition=conditioning.condition
             )
-            samples.append(self._finish(sample, prepared.composite, states[-1].z[row], schedule))
+            samples.append(
+                self._finish(sample, prepared.letterbox, conditioning.composite, states[-1].z[row], schedule)
+            )
             advance(DENOISING + (1 - DENOISING) * len(samples) / len(batch))
         return samples
 
@@ -110,13 +145,40 @@ class MarinePipeline:
         earlier = [*rejected.details.get("earlier", []), last]
         return replace(sample, details=sample.details | {"earlier": earlier})
 
+    def _letterbox(self, request: Request) -> Letterbox:
+        source = Size.of(request.mask)
+        canvas = self.size_for(source)
+        may_stretch = request.photo is None and stretch(source, canvas) <= MOST_STRETCH
+        return (
+            Letterbox(canvas, canvas)
+            if may_stretch or not self._recipe.composite
+            else Letterbox.fitting(source, canvas)
+        )
+
     def _conditioning(self, prepared: PreparedMask, attempt: int) -> Conditioning:
         seed = prepared.request.seed(attempt)
+        weather = self._weathers[prepared.weather] if prepared.weather else Weather(self._recipe.prompt)
+        composite = self._composite(prepared, weather, generator(seed, 0, NoiseStream.COMPOSITE))
+        scene = prepared.letterbox.padded(composite.scene)
         rng = generator(seed, 0, NoiseStream.ADE20K_CLASSES)
-        scene = prepared.composite.scene
-        condition, drawn = paint_condition(scene, self._classes, self._recipe.condition, self._manifest.palette, rng)
-        prompt, styles = prompt_for(drawn, self._recipe.prompt, generator(seed, 0, NoiseStream.DESCRIPTORS))
-        return Conditioning(seed, condition, prompt, styles)
+        condition, drawn = paint_condition(
+            scene, composite.scene_classes, self._recipe.condition, self._manifest.palette, rng
+        )
+        prompt, styles = prompt_for(drawn, weather.prompt, generator(seed, 0, NoiseStream.DESCRIPTORS))
+        return Conditioning(seed, composite, condition, prompt, styles)
+
+    def _composite(self, prepared: PreparedMask, weather: Weather, rng: np.random.Generator) -> Composite:
+        seascape, settings, photo = prepared.source, self._recipe.composite, prepared.request.photo
+        if not isinstance(seascape, Seascape):
+            return seascape
+        assert settings is not None
+        assert photo is not None
+        has_room = int(np.count_nonzero(seascape.open)) >= LEAST_OPEN * seascape.open.size
+        has_real_obstacles = rng.random() < settings.real_obstacles and has_room
+        haze = weather.haze * rng.uniform(0.5, 1)
+        photo, placed = place(photo, seascape, self._bank, settings, rng)
+        size = prepared.letterbox.inner
+        return FullSizeComposite(photo, seascape, placed, has_real_obstacles, size, self._recipe.small_width, haze, rng)
 
     def _sample(self, batch: Sequence[Conditioning], schedule: Schedule, advance: Advance) -> list[aas.State]:
         conditions = np.stack([one.condition.transpose(2, 0, 1) for one in batch]) / np.float32(255)
@@ -133,13 +195,16 @@ class MarinePipeline:
             advance(len(states) / len(schedule.steps))
         return states
 
-    def _finish(self, sample: Sample, composite: Composite, latent: Floats, schedule: Schedule) -> Sample:
-        label = composite.label
+    def _finish(
+        self, sample: Sample, letterbox: Letterbox, composite: Composite, latent: Floats, schedule: Schedule
+    ) -> Sample:
         try:
-            image = composite.compose(to_photo(decode(self._networks, latent, schedule.plan.small_decoder)))
+            generated = to_photo(decode(self._networks, latent, schedule.plan.small_decoder))
+            image, label, drawn, details = composite.compose(letterbox.cropped(generated))
+            sample = replace(sample, details=sample.details | details)
             if self._checker is None:
                 return replace(sample, image=image, mask=label)
-            result = self._checker.check(image, label, composite.drawn)
+            result = self._checker.check(image, label, drawn)
         except NotFiniteError as error:
             return sample.failed(str(error))
         sample = replace(sample, scores=result.scores())

@@ -13,11 +13,10 @@ from whitecap.engines.base import OutOfDeviceMemoryError
 from whitecap.runtime.diffusion.plans import Plan
 from whitecap.runtime.job.deadline import OPTIMISM, READING, SLOWDOWN, Deadline, Estimate, Latency, StoppedError
 from whitecap.runtime.job.maker import Input, SampleMaker
-from whitecap.runtime.job.queue import Batch
+from whitecap.runtime.job.queue import Batch, batches_ahead
 from whitecap.threads import one_blas_thread
 
 IN_FLIGHT = 3  # batches, each on a thread of its own
-AHEAD = 8  # batches that may be begun or queued, so that a slow one holds up no thread
 REPORT_EVERY = 0.25  # seconds
 Result = TypeVar("Result")
 
@@ -46,13 +45,14 @@ class Executor(Generic[Result]):
         self._maker = maker
         self._plan = plan
         self._batch_size = batch_size  # it shrinks for the latency, and for device memory
+        self._ahead = batches_ahead(batch_size)
         self._deadline = deadline
         self._latency = latency
         self._encode = encode
         self._recent_seconds: deque[float] = deque(maxlen=3)  # for one sample, in the last batches
         self._first = Estimate()  # of the first batch, which runs alone
         self._jobs: deque[Job[Result]] = deque()
-        self._next: Batch | None = None
+        self._next: Batch = []  # what is left of a batch that was cut
         self._has_results = False
         self._is_over = False
 
@@ -75,16 +75,15 @@ class Executor(Generic[Result]):
 
     def _begin_jobs(self, pool: ThreadPoolExecutor, batches: Iterator[Batch]) -> None:
         is_alone = not self._recent_seconds or self._latency.limit < math.inf
-        while len(self._jobs) < (1 if is_alone else AHEAD) and not self._is_over and self._affordable(1):
-            batch = self._next or next(batches, None)
-            if batch is None:
+        while len(self._jobs) < (1 if is_alone else self._ahead) and not self._is_over and self._affordable(1):
+            batch = self._next or next(batches, [])
+            if not batch:
                 return
-            count = self._affordable(min(len(batch.sources), self._batch_size))
-            rest = batch.sources[count:]
-            self._next = Batch(rest, batch.variant) if rest else None
+            count = self._affordable(min(len(batch), self._batch_size))
+            self._next = batch[count:]
             if count == 0:
                 return
-            job: Job[Result] = Job(Batch(batch.sources[:count], batch.variant))
+            job: Job[Result] = Job(batch[:count])
             job.future = pool.submit(self._work, job)
             self._jobs.append(job)
 
@@ -93,7 +92,7 @@ class Executor(Generic[Result]):
         if not self._recent_seconds:
             return wanted
         left, each = self._deadline.left(), self._recent_seconds[-1]
-        under_way = sum(len(job.batch.sources) * (1 - job.share) for job in self._jobs)
+        under_way = sum(len(job.batch) * (1 - job.share) for job in self._jobs)
         if self._jobs:  # near the end batches run alone, or a slowdown would leave all of them unfinished
             return wanted if SLOWDOWN * (under_way + wanted) * each <= left else 0
         return max(int(min(left / each, wanted)), int(left >= min(self._recent_seconds)))
@@ -101,7 +100,7 @@ class Executor(Generic[Result]):
     def _oldest_results(self, report: Callable[[float], None]) -> list[Result]:
         job = self._jobs[0]
         while True:
-            report(sum(len(one.batch.sources) * one.share for one in self._jobs))
+            report(sum(len(one.batch) * one.share for one in self._jobs))
             if wait([job.future], REPORT_EVERY).done:
                 break
         self._jobs.popleft()
@@ -125,7 +124,7 @@ class Executor(Generic[Result]):
         try:
             self._begin_step(READING)
             seed = self._maker.settings.seed
-            inputs = [self._maker.read(source, job.batch.variant, seed) for source in job.batch.sources]
+            inputs = [self._maker.read(slot.source, slot.variant, seed, slot.weather) for slot in job.batch]
             samples = self._make(inputs, job)
             self._begin_step("encoding")
             results = [self._encode(sample, given) for sample, given in zip(samples, inputs, strict=True)]

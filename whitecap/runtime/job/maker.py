@@ -6,12 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from whitecap.arrays import Photo
+from whitecap.arrays import Photo, Size
 from whitecap.bundle.engines import build_missing, open_networks
 from whitecap.bundle.graphs import SMALL_DECODER
 from whitecap.bundle.manifest import Bundle
+from whitecap.datasets.class_files import parse_classes
 from whitecap.datasets.classes import ClassTable
 from whitecap.datasets.dataset import Dataset
+from whitecap.datasets.instances import InstanceLabelError
 from whitecap.datasets.records import Record
 from whitecap.datasets.sample import Sample, sample_name
 from whitecap.datasets.sources import Source
@@ -52,24 +54,24 @@ class SampleMaker:
         bundle: Bundle,
         dataset: Dataset,
         settings: Settings,
-        earlier_classes: ClassTable | None = None,
+        earlier: Record | None = None,
         progress: Progress = silent,
         networks: Networks | None = None,
     ) -> None:
-        """`earlier_classes` are those of the output folder that a run goes on with."""
+        """`earlier` are the settings of the output folder that a run goes on with."""
         self.bundle = bundle
         self.dataset = dataset
         self.settings = settings
-        self.recipe = recipe = settings.recipe_for(bundle)
-        self.sizes = settings.sizes_for(bundle, recipe)
-        self.classes = output_classes(dataset, recipe, earlier_classes)
+        self.recipe = recipe = settings.recipe_for(bundle, earlier)
+        self.sizes = settings.sizes_for(bundle, recipe, earlier)
+        self.classes = output_classes(dataset, recipe, parse_classes(earlier["classes"]) if earlier else None)
         self.read_stats = StatsReader(dataset)
         self.networks = networks or open_networks(bundle, settings.engine)
         self.checker = self.new_checker(progress) if settings.filter else None
         self.judges = self.checker.judges() if self.checker else {}
         self.pipeline: Pipeline[Any]
         if isinstance(recipe, GenerateRecipe):
-            self.pipeline = MarinePipeline(bundle, self.networks, recipe, self.classes, self.sizes, self.checker)
+            self.pipeline = MarinePipeline(bundle, self.networks, recipe, dataset, self.sizes, self.checker)
         elif any(source.photo is not None for source in dataset.sources):
             self.pipeline = InpaintPipeline(bundle, self.networks, recipe, self.classes, self.sizes, self.checker)
         else:
@@ -101,18 +103,19 @@ class SampleMaker:
         build_missing(self.bundle, self.networks, self.sizes, batch_size, progress, int8=plan.int8)
         self.networks.use_int8_for(self.bundle.manifest.denoiser if plan.int8 else ())
         if not self._needed_graphs:
-            graphs = self.pipeline.start()
+            graphs = self.pipeline.start(progress)
             if self.checker:
                 self.checker.start(progress)
             self._needed_graphs = graphs
         self.networks.load([*self._needed_graphs, decoder_for(plan.small_decoder)], progress)
 
-    def read(self, source: Source, variant: int, seed: int) -> Input:
+    def read(self, source: Source, variant: int, seed: int, weather: str | None = None) -> Input:
         """A source that cannot be read fails its sample and no other."""
         try:
             mask = self.dataset.read_mask(source)
             self.pipeline.validate(frozenset(self.classes.shares(mask)))
-            return Input(source, Request(source, mask, self.dataset.read_photo(source), variant, seed), source.digest())
+            request = Request(source, mask, self.dataset.read_photo(source), variant, seed, weather)
+            return Input(source, request, source.digest())
         except WhitecapError as error:
             name = sample_name(source.name, variant)
             sample = Sample(name, source.name, variant, sample_seed(seed, source.name, variant))
@@ -154,7 +157,7 @@ class SampleMaker:
             return request
         try:
             return self.pipeline.prepare(request)
-        except NotFiniteError as error:
+        except (NotFiniteError, InstanceLabelError) as error:
             return request.sample().failed(str(error))
 
     def _completed(self, sample: Sample, given: Input, plan: Plan, seconds: float) -> Sample:
@@ -168,6 +171,7 @@ class SampleMaker:
                     pair = shares.setdefault(self.classes[class_id].name, [0, 0])
                     pair[side] = round(pair[side] + share, 6)
             details["shares"] = shares
+            details["size"] = str(Size.of(np.asarray(sample.mask)))
         details["source_digest"] = given.digest
         return replace(sample, plan=plan.name, seconds=seconds, details=sample.details | details)
 

@@ -1,6 +1,7 @@
 """The samples that a run still has to make, in order."""
 
 import time
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from typing import NamedTuple
@@ -14,15 +15,29 @@ from whitecap.errors import WhitecapError
 from whitecap.progress import Progress, silent, when_slow
 from whitecap.runtime.job.deadline import SLOWDOWN, Deadline
 from whitecap.runtime.job.maker import SampleMaker
+from whitecap.runtime.job.weather_mix import WeatherBalance, WeatherPlan, in_turns, shares_among
 from whitecap.threads import in_parallel
 
 WINDOW = 256  # sources that are read and ordered together, so that a large dataset starts as soon as a small one
 READING_SHARE = 0.1  # of the time that is left, after which a window ends early
+AHEAD = 8  # samples
+FEWEST_AHEAD = 4  # batches
 
 
-class Batch(NamedTuple):
-    sources: list[Source]
+class Slot(NamedTuple):
+    """One sample to make."""
+
+    source: Source
     variant: int
+    weather: str | None = None
+
+
+Batch = list[Slot]
+
+
+def batches_ahead(batch_size: int) -> int:
+    """How many may be begun before the oldest has ended. More keep the threads busy, and fewer hold the weather mix."""
+    return max(AHEAD // batch_size, FEWEST_AHEAD)
 
 
 class WorkQueue:
@@ -35,17 +50,34 @@ class WorkQueue:
         self._count = maker.settings.count
         self._windows: dict[int, list[SourceStats]] = {}  # by the index of their first source
         self._done: set[tuple[str, int]] = set()
+        self._outcomes: dict[tuple[str, int], tuple[str | None, bool]] = {}  # the weather, and whether it was kept
         self._digests: dict[str, str] = {}  # of the sources of finished samples
         self._first_mask_seconds = 0.0  # of the last window
         self.total = len(sources) * self._count
         self.left = self.total
 
+        settings = maker.settings
+        self._is_mix_asked = bool(settings.asked_weathers)
+        self.weather_shares = shares_among(maker.pipeline.weathers, settings.asked_weathers)
+        planned = maker.dataset.sources[: settings.limit if self._is_mix_asked else None]
+        self._weather_plan = WeatherPlan(self.weather_shares, planned, settings.seed)
+
     def mark_done(self, finished: Iterable[Record]) -> None:
         for record in finished:
             self._done.add((record["source"], record["variant"]))
             self._digests[record["source"]] = record["source_digest"]
+            self.note_outcome(record)
         names = {source.name for source in self._sources} if self._done else set()
         self.left = self.total - sum(name in names and variant < self._count for name, variant in self._done)
+
+    def note_outcome(self, record: Record) -> None:
+        """Any thread may call it."""
+        if self.weather_shares:
+            self._outcomes[record["source"], record["variant"]] = record.get("weather"), record["status"] == "kept"
+
+    def kept_weathers(self) -> Counter[str]:
+        """Of this run, and of earlier ones into its folder."""
+        return Counter(weather for weather, is_kept in self._outcomes.values() if weather and is_kept)
 
     def is_done(self, source: str, variant: int) -> bool:
         return (source, variant) in self._done
@@ -65,6 +97,12 @@ class WorkQueue:
 
         A batch that is partly finished comes whole, since its other rows could change a sample's rounding.
         """
+        batches = self._planned_batches(size)
+        for batch in self._balanced(batches, batches_ahead(size)) if self._is_mix_asked else batches:
+            if not all(self.is_done(slot.source.name, slot.variant) for slot in batch):
+                yield batch
+
+    def _planned_batches(self, size: int) -> Iterator[Batch]:
         for variant in range(self._count if self.left else 0):
             start = 0
             while start < len(self._sources):
@@ -72,18 +110,29 @@ class WorkQueue:
                     return
                 window = self._window(start)
                 start += len(window)
-                for sources in self._of_one_size(window, size):
-                    if not all(self.is_done(source.name, variant) for source in sources):
-                        yield Batch(sources, variant)
+                weathers = [self._weather_plan(one.source.name, variant) for one in window]
+                filling: dict[Size, Batch] = {}
+                for row in in_turns(weathers) if self._is_mix_asked else range(len(window)):
+                    working_size = self._maker.pipeline.size_for(window[row].size)
+                    filling.setdefault(working_size, []).append(Slot(window[row].source, variant, weathers[row]))
+                    if len(filling[working_size]) == size:
+                        yield filling.pop(working_size)
+                yield from filling.values()
 
-    def _of_one_size(self, window: list[SourceStats], size: int) -> Iterator[list[Source]]:
-        filling: dict[Size, list[Source]] = {}
-        for one in window:
-            working_size = self._maker.pipeline.size_for(one.size)
-            filling.setdefault(working_size, []).append(one.source)
-            if len(filling[working_size]) == size:
-                yield filling.pop(working_size)
-        yield from filling.values()
+    def _balanced(self, batches: Iterator[Batch], ahead: int) -> Iterator[Batch]:
+        """It looks only at batches that must have ended by now, so timing changes no sample's weather."""
+        balance = WeatherBalance(self.weather_shares)
+        under_way: deque[Batch] = deque()
+        for planned in batches:
+            for slot in under_way.popleft() if len(under_way) == ahead else ():
+                _, is_kept = self._outcomes.get((slot.source.name, slot.variant), (None, True))
+                balance.end(str(slot.weather), is_kept)
+            batch = []
+            for slot in planned:
+                recorded, _ = self._outcomes.get((slot.source.name, slot.variant), (None, True))
+                batch.append(slot._replace(weather=balance.begin(str(slot.weather), recorded)))
+            under_way.append(batch)
+            yield batch
 
     def _window(self, start: int, progress: Progress = silent) -> list[SourceStats]:
         if start not in self._windows:

@@ -12,7 +12,7 @@ import numpy as np
 from whitecap import __version__
 from whitecap.bundle.manifest import Bundle
 from whitecap.datasets.dataset import Dataset
-from whitecap.datasets.output import OutputFolder, identity_of, stored_classes
+from whitecap.datasets.output import OutputFolder, identity_of, stored_settings
 from whitecap.datasets.records import Record
 from whitecap.datasets.sample import Sample
 from whitecap.datasets.source_layout import SourceLayoutWriter
@@ -22,11 +22,11 @@ from whitecap.runtime.diffusion.plans import Plan, plan_named
 from whitecap.runtime.job.deadline import Deadline, Latency
 from whitecap.runtime.job.executor import Executor
 from whitecap.runtime.job.forecast import Forecast, forecast
-from whitecap.runtime.job.maker import SampleMaker
+from whitecap.runtime.job.maker import Input, SampleMaker
 from whitecap.runtime.job.queue import WorkQueue
 from whitecap.runtime.job.settings import Settings, seconds_in
 from whitecap.runtime.job.tuning import Tuning
-from whitecap.runtime.job.writer import SampleWriter
+from whitecap.runtime.job.writer import Encoded, SampleWriter
 
 
 class Run(Iterator[Sample]):
@@ -40,7 +40,7 @@ class Run(Iterator[Sample]):
         dataset.ready_classes()
         dataset.decide_encoding(deadline.watching(when_slow(progress)))
         maker = SampleMaker(
-            bundle, dataset, settings, stored_classes(out) if out else None, deadline.watching(progress)
+            bundle, dataset, settings, stored_settings(out) if out else None, deadline.watching(progress)
         )
         output = _output_folder(out, maker) if out else None
         self.queue = WorkQueue(settings.share_of(dataset.sources), maker, deadline)
@@ -103,6 +103,10 @@ def _make_all(
     def report(under_way: float) -> None:
         progress("Making samples", min(writer.summary.statuses.total() + under_way, queue.left), queue.left)
 
+    def encode(sample: Sample, given: Input) -> Encoded:
+        queue.note_outcome(sample.record())
+        return writer.encode(sample, given)
+
     with writer.writing(maker.networks.seconds):
         queue.mark_done(writer.output.finished() if writer.output else ())  # now that the folder is ours
         if not queue.left:
@@ -115,7 +119,7 @@ def _make_all(
             maker.networks.seconds.clear()
             writer.seconds.update({"start-up": time.perf_counter() - start})
         deadline.require("the first sample", 0)
-        executor = Executor(maker, plan, batch_size, deadline, latency, writer.encode)
+        executor = Executor(maker, plan, batch_size, deadline, latency, encode)
         with closing(executor.run(queue.batches(batch_size), report)) as results:
             for encoded in results:
                 if not queue.is_done(encoded.sample.source, encoded.sample.variant):
@@ -130,6 +134,7 @@ def _output_folder(out: Path, maker: SampleMaker) -> OutputFolder:
         "seed": settings.seed,
         "recipe": maker.recipe.model_dump(),
         "sizes": [str(size) for size in maker.sizes],
+        "weather": settings.asked_weathers or None,
         "filter": settings.filter,
         "layout": settings.layout,
     }

@@ -11,11 +11,14 @@ from typing import Any, Literal
 from whitecap.arrays import Size
 from whitecap.bundle.manifest import Bundle
 from whitecap.datasets.dataset import Dataset
+from whitecap.datasets.records import Record
 from whitecap.datasets.sources import Source
 from whitecap.errors import WhitecapError
+from whitecap.progress import log
 from whitecap.recipes import load_recipe, revise
-from whitecap.recipes.schema import Recipe
+from whitecap.recipes.schema import GenerateRecipe, Recipe
 from whitecap.runtime.diffusion.plans import Plan, plan_named
+from whitecap.runtime.job.weather_mix import parse_shares
 
 LARGEST_BATCH = 64
 SECONDS_IN = {"ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600}
@@ -34,6 +37,7 @@ class Settings:
     batch_size: int | None = None  # None is the quickest that `tune` measured, or else 1
     size: str | tuple[int, int] | None = None
     recipe: str | Path | Mapping[str, Any] | None = None
+    weather: str | Mapping[str, float] | None = None  # shares among the kept samples
     reference: Dataset | None = None  # real pairs to fit the check on; None is the dataset itself
     shard: str = "1/1"
     layout: Literal["flat", "source"] = "flat"
@@ -50,6 +54,11 @@ class Settings:
         plan_named(self.plan or "exact")
         for duration in (self.budget, self.latency):
             seconds_in(duration)
+        _ = self.asked_weathers
+
+    @property
+    def asked_weathers(self) -> dict[str, float]:
+        return {} if self.weather is None else parse_shares(self.weather)
 
     @property
     def shard_of(self) -> tuple[int, int]:
@@ -64,17 +73,31 @@ class Settings:
         number, count = self.shard_of
         return sources[: self.limit][number - 1 :: count]
 
-    def recipe_for(self, bundle: Bundle) -> Recipe:
+    def recipe_for(self, bundle: Bundle, earlier: Record | None = None) -> Recipe:
+        """An output folder of 0.2.0, whose settings are `earlier`, goes on without the recipes' new defaults."""
         own = recipe = bundle.manifest.recipe
         if self.recipe is not None:
             recipe = load_recipe(self.recipe, over=own)
             if recipe.models not in (own.models, bundle.manifest.models):
                 raise WhitecapError(f"The recipe {self.recipe} names other models, and those need a new export.")
             recipe = recipe.model_copy(update={"models": own.models})
-        return recipe if self.steps is None else revise(recipe, {"sampler": {"steps": self.steps}}, "--steps")
+        if self.steps is not None:
+            recipe = revise(recipe, {"sampler": {"steps": self.steps}}, "--steps")
+        as_it_was = recipe.without_new_defaults()
+        is_old = earlier and bundle.manifest.format < 3 and earlier.get("recipe") == as_it_was.model_dump(mode="json")
+        if is_old and as_it_was != recipe:
+            log.warning("The output folder goes on with the recipe as it was in 0.2.0. A new folder gets today's.")
+        return as_it_was if is_old else recipe
 
-    def sizes_for(self, bundle: Bundle, recipe: Recipe) -> list[Size]:
-        sizes = [Size.parse(size) for size in ([self.size] if self.size else recipe.sizes)]
+    def named_sizes(self, recipe: Recipe) -> list[Size]:
+        return [Size.parse(size) for size in ([self.size] if self.size else recipe.sizes)]
+
+    def sizes_for(self, bundle: Bundle, recipe: Recipe, earlier: Record | None = None) -> list[Size]:
+        """Unless others are named, a new folder also gets the sizes that `build` added. It keeps to those."""
+        sizes = self.named_sizes(recipe)
+        if isinstance(recipe, GenerateRecipe) and recipe.composite and not self.size and sizes == bundle.default_sizes:
+            stored = [Size.parse(size) for size in earlier.get("sizes", [])] if earlier else []
+            sizes = stored if stored[: len(sizes)] == sizes else bundle.built_sizes()
         if bundle.added_sizes() is None:
             bundle.record_sizes(sizes)
         built = bundle.built_sizes()

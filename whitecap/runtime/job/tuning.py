@@ -60,5 +60,6 @@ class Tuning(BaseModel):
 
 def _path(maker: SampleMaker) -> Path:
     engine = maker.networks.engine
-    key = [maker.bundle.digest, maker.recipe.model_dump(), maker.sizes, engine.name, engine.device]
+    sizes = maker.settings.named_sizes(maker.recipe)  # so that adding one with `build` keeps the tuning
+    key = [maker.bundle.digest, maker.recipe.model_dump(), sizes, engine.name, engine.device]
     return maker.bundle.folder / TUNING_FOLDER / f"{hashlib.sha256(json.dumps(key).encode()).hexdigest()[:24]}.json"

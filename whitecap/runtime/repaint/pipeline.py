@@ -13,9 +13,10 @@ from whitecap.bundle.manifest import Bundle
 from whitecap.datasets.classes import ClassTable
 from whitecap.datasets.sample import Rejected, Sample
 from whitecap.engines.networks import Networks
-from whitecap.imaging.blending import BlendMask
+from whitecap.imaging.blending import BlendMask, pasted
 from whitecap.imaging.resize import resize_region
 from whitecap.imaging.tiles import TileGrid, best_tile_size
+from whitecap.progress import Progress
 from whitecap.recipes.schema import RepaintRecipe
 from whitecap.runtime.checks.checker import Checker
 from whitecap.runtime.diffusion.noise import NoiseStream, generator, normal
@@ -25,7 +26,7 @@ from whitecap.runtime.diffusion.text import TEXT_TOKENIZER, Tokenizer, embed
 from whitecap.runtime.diffusion.vae import NotFiniteError
 from whitecap.runtime.pipeline import Advance, Request, part_of
 from whitecap.runtime.repaint.inpainting import Inpainting
-from whitecap.runtime.repaint.region import choose_ground
+from whitecap.runtime.repaint.region import choose_ground, covered_part, require_ground
 from whitecap.runtime.repaint.selection import Candidate, CandidateScorer, by_overlap
 
 
@@ -36,6 +37,7 @@ class PreparedPhoto:
     ground: list[str]
     blend_mask: BlendMask
     scaled_blend_mask: BlendMask  # at the scale that the networks work at
+    cover: BlendMask  # what stays of the surface. All of the region is painted and judged, as bare ground confuses both
     vegetation: Region  # empty without a landscape pass
     label: Mask  # the source's, with the region set to the surface
     inpainting: Inpainting
@@ -54,6 +56,7 @@ class InpaintPipeline:
     ) -> None:
         self._at_once = recipe.surface.candidates if checker else 1  # unchecked, the first would win
         self.attempts = math.ceil(recipe.surface.max_candidates / self._at_once)
+        self.weathers: list[str] = []
         self._manifest = bundle.manifest
         self._networks = networks
         self._recipe = recipe
@@ -62,6 +65,7 @@ class InpaintPipeline:
         self._sizes = sizes
         self._checker = checker
         self._tokenizer = Tokenizer(bundle.folder / TEXT_TOKENIZER)
+        require_ground(classes, recipe.surface)
         for prompt in recipe.prompts:
             self._tokenizer(prompt)
 
@@ -71,7 +75,7 @@ class InpaintPipeline:
     def validate(self, class_ids: frozenset[int]) -> None:
         """Any labels will do."""
 
-    def start(self) -> list[str]:
+    def start(self, progress: Progress) -> list[str]:
         _ = self._texts
         self._networks.release("text_encoder")  # before the UNet is loaded
         return ["vae_encoder", *self._manifest.denoiser]
@@ -82,10 +86,12 @@ class InpaintPipeline:
             return request.sample().failed(f"{request.source.name} has no photo to repaint.")
         ground = choose_ground(mask, self._classes, surface, generator(request.seed(), 0, NoiseStream.REGION))
         if not ground:
-            return request.skipped(f"less than {surface.min_region:.0%} of the photo is ground")
+            return request.skipped(f"less than {surface.min_region:.0%} of the photo is ground to cover")
         region = self._classes.where_any(mask, [one for one in self._classes if one.phrase in ground])
         blend_mask = BlendMask(region, surface.blend)
-        if not blend_mask.core.any():
+        covered = covered_part(region, surface, generator(request.seed(), 0, NoiseStream.COVER))
+        cover = blend_mask if covered is region else BlendMask(covered, surface.blend)
+        if not cover.core.any():
             return request.skipped(f"the ground is too thin to hold any {surface.name} inside its blended edge")
         vegetation = self._classes.where(mask, "vegetation") if self._recipe.landscape else np.zeros_like(region)
         label = np.where(region, np.uint8(self._surface.id), mask)
@@ -103,7 +109,7 @@ class InpaintPipeline:
         )
         scaled_blend_mask = BlendMask(resize_region(region, grid.scaled), round(surface.blend * grid.scale))
         return PreparedPhoto(
-            request, photo, ground, blend_mask, scaled_blend_mask, vegetation, label, inpainting, scorer
+            request, photo, ground, blend_mask, scaled_blend_mask, cover, vegetation, label, inpainting, scorer
         )
 
     def attempt(
@@ -183,7 +189,7 @@ class InpaintPipeline:
             image = self._with_landscape(prepared, leader, schedule, advance)
             leader = prepared.scorer.filtered(leader.index, leader.latent, image, region | prepared.vegetation)
         leader = prepared.scorer.checked(leader)
-        if leader.fault is None and not (prepared.blend_mask.core & ~leader.doubtful).any():
+        if leader.fault is None and not (prepared.cover.core & ~leader.doubtful).any():
             return replace(leader, fault=f"low coverage: no pixel was confirmed as {self._surface.phrase}")
         return leader
 
@@ -207,8 +213,12 @@ class InpaintPipeline:
         sample = prepared.request.sample(prompt=self._recipe.surface.prompt, details=details, rejected=lost)
         if winner is None:
             return replace(sample, status="rejected", reason=_all_lost([one.reason for one in lost]))
-        label = np.where(prepared.blend_mask.band | winner.doubtful, np.uint8(self._classes.ignore_id), prepared.label)
-        return replace(sample, image=winner.image, mask=label, scores=winner.scores)
+        image, cover = winner.image, prepared.cover
+        if cover is not prepared.blend_mask:
+            image = cover.paste(pasted(prepared.photo, prepared.blend_mask.region, onto=image), image)
+        label = np.where(cover.region, prepared.label, prepared.request.mask)
+        label[cover.band | (winner.doubtful & cover.region)] = self._classes.ignore_id
+        return replace(sample, image=image, mask=label, scores=winner.scores)
 
     @cached_property
     def _texts(self) -> list[Floats]:

@@ -66,11 +66,11 @@ class CandidateScorer:
         coverage = _share(confirmed, self._region)
         overlap = _share(seen == self._expected, (seen != NO_INDEX) & (self._expected != NO_INDEX))
         fault = None
-        if obstacle := self._largest_new_obstacle(seen, changed, self._filter.vocabulary.obstacle_indices):
+        if coverage < self._settings.min_coverage:  # first, as the filter takes unpainted ground for obstacles too
+            fault = f"low coverage: {self._surface.phrase} on {coverage:.0%} of the region"
+        elif obstacle := self._largest_new_obstacle(seen, changed, self._filter.vocabulary.obstacle_indices):
             word, area = obstacle
             fault = f"new obstacle: {words[word]} ({area} pixels)"
-        elif coverage < self._settings.min_coverage:
-            fault = f"low coverage: {self._surface.phrase} on {coverage:.0%} of the region"
         scores = {"coverage": round(coverage, 4), "overlap": round(overlap, 4)}
         return Candidate(index, latent, image, self._region & ~confirmed, fault, scores)
 

@@ -1,0 +1,70 @@
+"""Fields: values such as a gain or a tint, which are known on a coarse grid and vary smoothly over a picture."""
+
+from functools import lru_cache
+
+import numpy as np
+from PIL import Image
+from scipy import ndimage
+
+from whitecap.arrays import Floats, Photo, Region, Size
+from whitecap.imaging.regions import span_of
+from whitecap.imaging.resize import enlarged
+
+
+def planes_of(photo: Photo) -> Floats:
+    """(H, W, 3) bytes to (3, H, W). numpy is many times as fast along a long last axis."""
+    return photo.transpose(2, 0, 1).astype(np.float32, order="C")
+
+
+def size_of(planes: Floats) -> Size:
+    return Size(planes.shape[2], planes.shape[1])
+
+
+def coarser(size: Size, factor: float) -> Size:
+    return Size(*(max(round(side / factor), 1) for side in size))
+
+
+def mean_over(planes: Floats, region: Region) -> Floats:
+    """(planes, 1, 1)"""
+    weights = region.ravel().astype(np.float32)
+    return np.asarray(planes.reshape(len(planes), -1) @ weights / weights.sum())[:, None, None]
+
+
+def local_means(planes: Floats, known: Region, size: Size) -> Floats:
+    """On a grid of `size`, the means of the known pixels. A cell that has none takes the nearest that has."""
+    (weights,) = enlarged(known[None].astype(np.float32), size)
+    means: Floats = enlarged(planes * known, size) / np.maximum(weights, 1e-12)
+    if (weights > 0).all():
+        return means
+    rows, columns = ndimage.distance_transform_edt(weights <= 0, return_distances=False, return_indices=True)
+    return np.asarray(means[:, rows, columns])
+
+
+def smoothed(planes: Floats, known: Region, factor: float) -> Floats:
+    """The known pixels, blurred over `factor` pixels and carried on into the others."""
+    size = size_of(planes)
+    return enlarged(local_means(planes, known, coarser(size, factor)), size)
+
+
+class Field:
+    """Enlarges (planes, h, w) bicubically. It gives a few rows at a time, which keeps memory small."""
+
+    def __init__(self, planes: Floats, size: Size, rows: slice) -> None:
+        """Only `rows` of the result will be asked for."""
+        weights = _row_weights(planes.shape[1], size.height)
+        used = span_of(weights[rows].any(axis=0))
+        images = [Image.fromarray(plane) for plane in planes[:, used].astype(np.float32)]
+        self._wide = np.array([image.resize((size.width, image.height), Image.Resampling.BICUBIC) for image in images])
+        self._row_weights = weights[:, used]
+
+    def __getitem__(self, box: tuple[slice, slice]) -> Floats:
+        weights = self._row_weights[box[0]]
+        used = span_of(weights.any(axis=0))
+        return np.asarray(weights[:, used] @ self._wide[:, used, box[1]])
+
+
+@lru_cache(maxsize=16)
+def _row_weights(source: int, target: int) -> Floats:
+    """(target, source). A product with it is much faster than Pillow's own pass over floats."""
+    identity = Image.fromarray(np.eye(source, dtype=np.float32))
+    return np.asarray(identity.resize((source, target), Image.Resampling.BICUBIC))

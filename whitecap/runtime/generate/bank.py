@@ -1,0 +1,133 @@
+"""The bank: free-floating objects that are cut out of the training photos, and patches of water of the same shapes."""
+
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
+
+import numpy as np
+from PIL import Image
+
+from whitecap.arrays import Floats, Photo
+from whitecap.datasets.classes import ClassTable
+from whitecap.datasets.dataset import Dataset
+from whitecap.datasets.folder_names import TRAIN
+from whitecap.datasets.images import pixel_count
+from whitecap.datasets.instances import Instance, instances_in
+from whitecap.datasets.sources import Source, spread
+from whitecap.errors import WhitecapError
+from whitecap.imaging.regions import Part, dilated, grown
+from whitecap.progress import Progress, track
+from whitecap.runtime.generate.seascape import Seascape
+from whitecap.runtime.generate.visibility import is_visible
+from whitecap.threads import in_parallel
+
+MOST_SOURCES = 400
+MOST_PIXELS = 64 * 1920 * 1080  # fewer sources are searched if they are large
+MOST_FROM_ONE = 4  # objects of one source, so that a marina does not fill the bank
+LEAST_SIDE = 5  # pixels
+MOST_SIDE = 384  # pixels; a larger object is stored smaller
+LEAST_FILL = 0.3  # of its box. Less is a mast or a rope
+LEAST_DEPTH = 0.01  # of the photo's height, below the horizon. Nearer to it, an object's distance cannot be told
+AFLOAT = 0.6  # of the pixels just below an object, that must be water
+
+
+@dataclass(frozen=True)
+class CutOut:
+    picture: Image.Image  # RGBA
+    class_id: int | None  # None is water
+    depth: float  # of its waterline below the horizon, in the picture's pixels
+    light: Floats  # (3,), the mean colour of its photo
+    source: str
+
+
+@dataclass(frozen=True)
+class Bank:
+    objects: list[CutOut] = field(default_factory=list)
+    water_patches: list[CutOut] = field(default_factory=list)
+
+
+def collect_bank(dataset: Dataset, table: ClassTable, waters: Sequence[str], progress: Progress) -> Bank:
+    """From all over the dataset, so the bank is the same whatever the shard or the limit."""
+    some = spread(_training_sources(dataset), MOST_SOURCES)
+    pixels = next(filter(None, (pixel_count(one.photo) for one in some if one.photo is not None)), 1)
+    some = spread(some, max(MOST_PIXELS // pixels, 1))
+
+    def cut_outs_of(source: Source) -> list[CutOut]:
+        try:
+            mask = dataset.read_mask(source)
+            seascape = Seascape(mask, instances_in(source, mask, table), table, waters)
+            floating = [one for one in seascape.instances if floats_freely(one, seascape)]
+            photo = dataset.read_photo(source) if floating else None
+        except WhitecapError:  # it fails its own sample, which says why
+            return []
+        return [] if photo is None else _cut_outs(photo, seascape, floating, source.name)
+
+    with closing(in_parallel(cut_outs_of, some)) as results:
+        found = [
+            one for _, own in zip(track(some, "Collecting obstacles", progress), results, strict=True) for one in own
+        ]
+    return Bank([one for one in found if one.class_id is not None], [one for one in found if one.class_id is None])
+
+
+def floats_freely(instance: Instance, seascape: Seascape) -> bool:
+    """It is whole, stands on water, and touches no other object. A labelled instance may stand before the shore."""
+    part = instance.part
+    rows, columns = part.box
+    height, width = seascape.mask.shape
+    reach = 2 + width // 256  # past the line that is often ignored around an object
+    is_cut = min(rows.start, columns.start) < reach or rows.stop + reach > height or columns.stop + reach > width
+    if is_cut or min(part.own.shape) < LEAST_SIDE or part.own.mean() < LEAST_FILL:
+        return False
+    if _depth(part, seascape) < LEAST_DEPTH * height:
+        return False
+    bottoms = rows.stop - 1 - part.own[::-1].argmax(axis=0)
+    if seascape.water[bottoms + reach, np.arange(columns.start, columns.stop)].mean() < AFLOAT:
+        return False
+    others = [one for one in seascape.instances if one is not instance and one.is_labelled >= instance.is_labelled]
+    around = grown(part.box, reach)
+    near = dilated(np.pad(part.own, reach), reach)
+    return not any((one.part.within(around) & near).any() for one in others)
+
+
+def light_of(photo: Photo) -> Floats:
+    return np.asarray(photo[::16, ::16].mean(axis=(0, 1)))
+
+
+def _training_sources(dataset: Dataset) -> list[Source]:
+    """An object of a held-out frame must not reach a sample of another split."""
+    splits = {source.split for source in dataset.sources}
+    wanted = splits if len(splits) == 1 else {TRAIN if TRAIN in splits else None}
+    return [source for source in dataset.sources if source.split in wanted and source.photo is not None]
+
+
+def _cut_outs(photo: Photo, seascape: Seascape, floating: list[Instance], source: str) -> list[CutOut]:
+    visible = [one for one in floating if is_visible(photo, one.part, seascape.open)]
+    cut_outs = []
+    for instance in sorted(visible, key=lambda one: -one.part.width)[:MOST_FROM_ONE]:
+        cut_outs.append(_cut_out(photo, seascape, instance.part, instance.class_id, source))
+        if beside := _on_water_beside(instance.part, seascape):
+            cut_outs.append(_cut_out(photo, seascape, beside, None, source))
+    return cut_outs
+
+
+def _cut_out(photo: Photo, seascape: Seascape, part: Part, class_id: int | None, source: str) -> CutOut:
+    picture = Image.fromarray(np.dstack([photo[part.box], part.own * np.uint8(255)]))
+    picture.thumbnail((MOST_SIDE, MOST_SIDE), Image.Resampling.LANCZOS)
+    return CutOut(picture, class_id, _depth(part, seascape) * picture.width / part.width, light_of(photo), source)
+
+
+def _on_water_beside(part: Part, seascape: Seascape) -> Part | None:
+    """The same outline, moved to where there is nothing but water."""
+    rows, columns = part.box
+    height, width = part.own.shape
+    for down in (0, height):
+        for across in (2 * width, -2 * width, 4 * width, -4 * width):
+            box = slice(rows.start + down, rows.stop + down), slice(columns.start + across, columns.stop + across)
+            if box[1].start >= 0 and seascape.water[box].sum() == part.own.size:
+                return Part(box, part.own)
+    return None
+
+
+def _depth(part: Part, seascape: Seascape) -> float:
+    rows, columns = part.box
+    return float(rows.stop - seascape.horizon[(columns.start + columns.stop) // 2])

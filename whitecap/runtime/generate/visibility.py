@@ -1,0 +1,51 @@
+"""Whether an object can be seen: it must differ from the water and sky beside it by more than those vary."""
+
+import numpy as np
+from PIL import Image
+
+from whitecap.arrays import Floats, Photo, Region
+from whitecap.imaging.regions import Part, dilated, grown
+
+MOST_SIDE = 64  # pixels to which an object and its surroundings are reduced
+QUANTILE = 0.75  # of an object's pixels, which may look like the background
+MARGIN = 1.8  # times the background's own variation
+LEAST_CONTRAST = 3  # levels of 255, below which no difference shows
+WIDE = 1 / 8  # of the picture. The background of a wider object varies mostly from side to side, which hides nothing
+WIDE_CONTRAST = 10  # levels, at which such an object shows
+
+
+def is_visible(photo: Photo, part: Part, background: Region) -> bool:
+    """`background` is the open water and sky. An object that has none beside it cannot be lost in it."""
+    thickness = part.thickness()
+    rows, columns = grown(part.box, max(round(2 * thickness), 8))
+    height, width = background.shape
+    box = slice(rows.start, min(rows.stop, height)), slice(columns.start, min(columns.stop, width))
+    own = part.within(box)
+    around = background[box] & ~dilated(own, 1)
+
+    factor = max(int(min(thickness / 4, max(own.shape) / MOST_SIDE)), 1)  # averages the ripples, and saves time
+    pixels = _reduced(photo[box], factor).astype(np.float32)
+    own_share = _reduced(own * np.uint8(255), factor)
+    own = own_share >= own_share.max() / 2
+    around = _reduced(around * np.uint8(255), factor) == 255
+    if around.sum() < 8:
+        return True
+    differences = pixels - _row_means(pixels, around)[:, None]
+    if part.width > WIDE * width and np.quantile(np.abs(differences[own]).max(axis=1), QUANTILE) > WIDE_CONTRAST:
+        return True
+    # Mahalanobis distances: waves change the water's brightness far more than its colour.
+    covariance = np.cov(differences[around].T) + LEAST_CONTRAST**2 * np.eye(3)
+    distances = np.linalg.norm(differences @ np.linalg.cholesky(np.linalg.inv(covariance)), axis=2)
+    return bool(np.quantile(distances[own], QUANTILE) > MARGIN * max(np.quantile(distances[around], QUANTILE), 1))
+
+
+def _reduced(picture: np.ndarray, factor: int) -> np.ndarray:
+    return np.asarray(Image.fromarray(picture).reduce(factor))
+
+
+def _row_means(pixels: Floats, known: Region) -> Floats:
+    """(rows, 3). Water and sky change with the row, and most of all at the horizon."""
+    counts = known.sum(axis=1)
+    rows = np.flatnonzero(counts)
+    means = np.einsum("yxc,yx->cy", pixels[rows], known[rows]) / counts[rows]
+    return np.stack([np.interp(np.arange(len(known)), rows, channel) for channel in means], axis=1)
