@@ -1,6 +1,8 @@
-"""The label check on real photos: false alarms with right labels, and recall of planted faults.
+"""The label check: false alarms with right labels, and recall of planted faults.
 
-python -m benchmarks.label_check BUNDLE [SEED]
+python -m benchmarks.label_check BUNDLE samples|photos [SEED]
+
+`samples` plants the faults in the bundle's own unchecked samples, at their full size. `photos` uses the real photos.
 """
 
 import sys
@@ -8,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageEnhance
 from scipy import ndimage
 
 import whitecap
@@ -33,6 +35,7 @@ from whitecap.threads import one_blas_thread
 
 OBSTACLE, WATER, SKY = 0, 1, 2
 WIDTHS = (8, 16, 32, 64)  # an object is one over this of the image's width
+USUAL_BRIGHTNESS = 128
 Pair = tuple[Photo, Mask]
 
 
@@ -61,7 +64,8 @@ def planted(pair: Pair, cut_out: Image.Image, width: int, rng: np.random.Generat
         return None
     y, x = (rng.choice(np.argwhere(room)) - (thing.height // 2, side // 2)).tolist()
     picture, label = Image.fromarray(photo), mask.copy()
-    picture.paste(thing, (x, y), thing)
+    light = min(photo.mean() / USUAL_BRIGHTNESS, 1)  # a sunlit boat in a night picture would be too easy to find
+    picture.paste(ImageEnhance.Brightness(thing).enhance(light), (x, y), thing)
     label[y : y + thing.height, x : x + side][np.asarray(thing)[..., 3] > 127] = OBSTACLE
     return np.asarray(picture), label
 
@@ -128,8 +132,16 @@ def outcomes_of(checker: Checker, pair: Pair, faulty_cases: Iterator[tuple[str, 
     return found
 
 
+def test_pairs(bundle: Bundle, test: whitecap.Dataset, pictures: str, seed: int) -> list[Pair]:
+    if pictures == "photos":
+        return [(test.read_photo(source), test.read_mask(source)) for source in test.sources]
+    as_checked = {"composite": {"water_patches": 0}}  # a run pastes those after its check
+    samples = whitecap.run(bundle, test, plan="small-10", seed=seed, filter=False, recipe=as_checked)
+    return [(sample.image, sample.mask) for sample in samples]
+
+
 @one_blas_thread()
-def main(folder: str, seed: int = 0) -> None:
+def main(folder: str, pictures: str, seed: int = 0) -> None:
     bundle = Bundle.open(folder)
     networks, outcomes = Remembering(bundle), defaultdict(lambda: defaultdict(list))
     for name, reference, test in splits():
@@ -137,8 +149,7 @@ def main(folder: str, seed: int = 0) -> None:
         checker = Checker(bundle, networks, bundle.manifest.recipe, table, StatsReader(reference))
         checker.start(silent)
         things = cut_outs([source for source in lars().sources if source not in reference.sources], lars().classes)
-        for source in test:
-            pair = read_photo(source), read_mask(source, table)
+        for pair in test_pairs(bundle, whitecap.Dataset(test, reference.classes), pictures, seed):
             other = read_mask(reference.sources[rng.integers(len(reference.sources))], table)
             for case, outcome in outcomes_of(checker, pair, cases(pair, other, things, rng)):
                 outcomes[case][name].append(outcome)
@@ -149,4 +160,4 @@ def main(folder: str, seed: int = 0) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], *map(int, sys.argv[2:]))
+    main(*sys.argv[1:3], *map(int, sys.argv[3:]))

@@ -11,13 +11,14 @@ from pathlib import Path
 from unittest import mock
 
 from click.testing import CliRunner
+from PIL import Image
 
 import whitecap
 from benchmarks.common import print_table
 from benchmarks.waiting_device import WaitingDevice
 from support import checkpoints
 from support.bundles import WORK, bundle
-from support.data import DATA
+from support.data import DATA, lars
 from support.tools import records
 from whitecap.bundle import engines
 from whitecap.bundle.manifest import Bundle
@@ -25,12 +26,13 @@ from whitecap.cli import main as command
 from whitecap.runtime.job.maker import SampleMaker
 
 MEASURED = 12  # seconds of device time, or more
+FULL_HD = WORK / "lars-1080p"
 MARINE = ["--plan", "small-10+pooled"]
 SNOW = ["--plan", "steps-14", "--batch-size", 4]
 # The method, the dataset in words, its options, its sources, and the device's seconds for one attempt at a sample.
 CASES = [
     ("marine", "MaSTr1325, 512x384", [DATA / "mastr1325-layout", *MARINE], 12, (0.2, 0.06)),
-    ("marine", "LaRS, HD", [DATA / "lars/val", "--reference", DATA / "mastr1325-layout", *MARINE], 12, (0.2,)),
+    ("marine", "LaRS, 1920x1080", [FULL_HD, "--reference", DATA / "mastr1325-layout", *MARINE], 12, (0.2, 0.5)),
     ("snow", "RUGD, 688x550", [DATA / "rugd", *SNOW], 13, (0.5, 0.06)),
     ("snow", "RELLIS-3D, 1920x1200", [DATA / "rellis3d", *SNOW], 1, (0.5,)),
 ]
@@ -42,6 +44,17 @@ def bundle_for(method: str) -> Path:
         return bundle("overlap-marine", "marine", starter=True, sizes=["512x384", "768x448"])
     clipseg = checkpoints.full_clipseg(WORK / "full/snow") / "filter"
     return bundle("overlap-snow", "snow", starter=True, sizes=["512x512"], filter=clipseg, checker=False)
+
+
+def link_full_hd_pairs() -> None:
+    for source in lars().sources:
+        with Image.open(source.photo) as photo:
+            is_full_hd = photo.size == (1920, 1080)
+        for path in (source.photo, source.mask) if is_full_hd else ():
+            link = FULL_HD / path.parent.name / path.name
+            link.parent.mkdir(parents=True, exist_ok=True)
+            if not link.exists():
+                link.symlink_to(path.resolve())
 
 
 def run_on(device: WaitingDevice, words: list[object]) -> tuple[list[dict], float]:
@@ -75,13 +88,14 @@ def attempts_in(made: list[dict]) -> int:
 
 
 def main(methods: list[str]) -> None:
+    link_full_hd_pairs()
     rows = []
     for method, name, options, sources, speeds in (case for case in CASES if case[0] in methods):
         folder = bundle_for(method)
         if method == "marine":
             whitecap.check(folder, DATA / "mastr1325-layout", DATA / "mastr1325-layout")  # fits the head
         device, words = WaitingDevice(Bundle.open(folder)), ["run", folder, *options, "--limit", sources]
-        made, _ = run_on(device, [*words, "--count", 4 if method == "marine" else 1])
+        made, _ = run_on(device, [*words, "--count", 2 if method == "marine" else 1])
         gflop_each = device.gflop / attempts_in(made)
         for seconds in speeds:
             device.seconds_per_gflop = seconds / gflop_each
@@ -89,10 +103,15 @@ def main(methods: list[str]) -> None:
             attempts, wall = attempts_in(made), device.busy[-1][1] - device.busy[0][0]
             busy = sum(end - start for start, end in device.busy)
             kept = sum(record["status"] == "kept" for record in made)
-            figures = f"{busy / attempts:.2f}", f"{busy / wall:.0%}", f"{cpu_seconds / attempts:.3f}"
+            figures = (
+                f"{busy / attempts:.2f}",
+                f"{busy / wall:.0%}",
+                f"{cpu_seconds / attempts:.3f}",
+                f"{cpu_seconds / kept:.3f}",
+            )
             rows.append([f"{method}, {name}", *figures, f"{kept} of {attempts}"])
             print(rows[-1], flush=True)
-    print_table(["simulated", "device, s", "busy", "host CPU, s", "attempts kept"], rows)
+    print_table(["simulated", "device, s", "busy", "host CPU, s", "for each kept", "attempts kept"], rows)
 
 
 if __name__ == "__main__":

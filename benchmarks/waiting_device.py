@@ -4,26 +4,29 @@ Like a GPU, it queues the graphs whose results stay on it, and makes the caller 
 time in proportion to its arithmetic at full size. Its results have full-size shapes, and pass the check:
 
 - The marine decoder gives the source's own photo. Every fourth time it gives it upside down, to be rejected.
-- The checker gives the real DINOv2's features, which it computes during the warm-up and remembers.
+- The checker gives the real DINOv2's features of that photo, and of plain water for close looks. It computes them
+  during the warm-up.
 - The inpainter's decoder gives bright noise, and the filter sees snow everywhere.
 """
 
 import threading
 import time
-import zlib
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from PIL import Image, ImageOps
 
 from whitecap.arrays import CELL, Size
-from whitecap.bundle.graphs import BEST_WORD, CHECKER, PHRASES_AT_ONCE, SMALL_DECODER
+from whitecap.bundle.graphs import BEST_WORD, CHECKER, CLOSE, PHRASES_AT_ONCE, SMALL_DECODER, TOKENS, WHOLE
 from whitecap.bundle.manifest import Bundle
 from whitecap.engines.graph import Graph
 from whitecap.engines.selection import open_engine
+from whitecap.imaging.letterbox import Letterbox
 from whitecap.imaging.resize import resize_photo
+from whitecap.runtime.checks.features import Window, checker_inputs, view
 from whitecap.runtime.diffusion.text import FILTER_TOKENIZER, Tokenizer
 from whitecap.runtime.diffusion.vae import to_signed
 
@@ -123,21 +126,32 @@ class WaitingDevice:
 
     def _marine_picture(self, size: Size) -> np.ndarray:
         self._decoded += 1
-        is_wrong = self._decoded % 4 == 0
-        key = self.thread.name, is_wrong
+        self.thread.is_wrong = self._decoded % 4 == 0
+        key = self.thread.name, self.thread.is_wrong
         if key not in self._pictures:
-            for wrong, photo in ((False, self.thread.pixels), (True, np.flipud(self.thread.pixels))):
-                self._pictures[self.thread.name, wrong] = to_signed(resize_photo(photo, size))[None]
+            letterbox = Letterbox.fitting(Size.of(self.thread.pixels), size)
+            inner = resize_photo(self.thread.pixels, letterbox.inner)
+            padded = np.dstack([letterbox.padded(inner[..., channel]) for channel in range(3)])
+            for wrong, photo in ((False, padded), (True, np.flipud(padded))):
+                self._pictures[self.thread.name, wrong] = to_signed(photo)[None]
         return self._pictures[key]
 
     def _checker(self, inputs: Mapping[str, Any]) -> np.ndarray:
-        """A view that the warm-up did not meet gets the features of the last one of its shape."""
-        patches = inputs["patches"]
-        key = patches.shape, zlib.crc32(patches.ravel()[::997].tobytes())
-        if key not in self._features and (not self.seconds_per_gflop or patches.shape not in self._features):
-            self._features[key] = self._real_checker(inputs)["patch_features"]
-            self._features[patches.shape] = self._features[key]
-        return self._features.get(key, self._features[patches.shape])
+        views, tokens, _ = inputs["patches"].shape
+        is_whole = tokens == TOKENS[WHOLE]
+        key = (self.thread.name, self.thread.is_wrong) if is_whole else views
+        if key not in self._features:
+            photo = Image.fromarray(self.thread.pixels)
+            if is_whole:
+                for is_wrong, picture in ((False, photo), (True, ImageOps.flip(photo))):
+                    self._features[self.thread.name, is_wrong] = self._real_features([view(picture, None, WHOLE)])
+            else:
+                water = view(photo, Window.around(WHOLE.height, WHOLE.width / 2, 64), CLOSE)
+                self._features[key] = self._real_features([water] * views)
+        return self._features[key]
+
+    def _real_features(self, views: list[Image.Image]) -> np.ndarray:
+        return self._real_checker(checker_inputs(views))["patch_features"]
 
 
 @cache

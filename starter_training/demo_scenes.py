@@ -3,36 +3,23 @@
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageDraw
+from PIL import Image
 
-from starter_training.seascapes import OBSTACLE, SIZE, SKY, WATER
+from starter_training import rendered_seascapes
+from starter_training.seascapes import OBSTACLE, SKY, WATER
 from support import landscapes
 
-# The horizon's height at the left and right, then the outlines of obstacles.
-MARINE = {
-    "headland": ((88, 92), [[(0, 52), (30, 46), (70, 58), (105, 72), (150, 90), (150, 94), (0, 98)]]),
-    "harbour": (
-        (100, 94),
-        [
-            [(110, 97), (110, 80), (140, 80), (140, 58), (165, 58), (165, 76),
-             (200, 72), (200, 50), (226, 50), (226, 70), (256, 68), (256, 104)],
-            [(28, 122), (44, 122), (46, 108), (66, 108), (72, 120), (92, 116), (84, 136), (32, 136)],
-        ],
-    ),
-    "far-coast": ((112, 84), [[(0, 100), (50, 88), (110, 86), (170, 72), (220, 70), (256, 62), (256, 86), (0, 114)]]),
-    "ship": ((82, 82), [[(70, 68), (84, 68), (84, 46), (104, 46), (104, 64), (196, 62), (186, 94), (74, 94)]]),
-}  # fmt: skip
+# The shore's height as a share of the picture's, and whether it has houses.
+MARINE = {"headland": (0.2, False), "harbour": (0.16, True), "far-coast": (0.04, False), "village": (0.24, True)}
 
 
 def draw_scenes(folder: Path) -> None:
-    for part in ("marine/masks", "snow/masks", "snow/images"):
+    for part in ("marine/masks", "marine/images", "snow/masks", "snow/images"):
         (folder / part).mkdir(parents=True, exist_ok=True)
-    for name, ((left, right), outlines) in MARINE.items():
-        pen = ImageDraw.Draw(mask := Image.new("L", SIZE, SKY))
-        pen.polygon([(0, left), (SIZE[0], right), SIZE, (0, SIZE[1])], WATER)
-        for outline in outlines:
-            pen.polygon(outline, OBSTACLE)
-        mask.save(folder / f"marine/masks/{name}.png")
+    for index, (name, shore) in enumerate(MARINE.items()):
+        photo, mask = rendered_seascapes.draw(np.random.default_rng([3, index]), *shore)
+        Image.fromarray(photo).save(folder / f"marine/images/{name}.jpg", quality=88)
+        Image.fromarray(mask).save(folder / f"marine/masks/{name}.png")
     (folder / "marine/classes.csv").write_text(f"id,name\n{OBSTACLE},obstacle\n{WATER},water\n{SKY},sky\n")
     for index in range(4):
         scene = landscapes.draw(np.random.default_rng([4, index]))

@@ -1,4 +1,4 @@
-"""Makes the README's picture from a demo's output: `python -m training.sheet whitecap-demo`."""
+"""Makes the README's picture from a demo's output: `python -m starter_training.sheet whitecap-demo`."""
 
 import sys
 from pathlib import Path
@@ -6,25 +6,34 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from whitecap.datasets.records import read_records
+from whitecap.datasets.records import Record, read_records
 from whitecap.recipes import STARTERS
 
-PANEL = (224, 168)
-MASK_COLOURS = np.uint8([(70, 70, 70), (40, 110, 170), (200, 225, 245)])
+PANEL = (400, 225)
+MASK_COLOURS = np.zeros((256, 3), np.uint8)
+MASK_COLOURS[:3] = (235, 80, 60), (40, 110, 170), (200, 225, 245)
 
 
-def panels(folder: Path, source: Image.Image, name: str) -> list[np.ndarray]:
-    made = [Image.open(folder / one["image"]) for one in read_records(folder) if one["source"] == f"masks/{name}.png"]
-    return [np.asarray(picture.resize(PANEL, Image.Resampling.LANCZOS)) for picture in (source, *made)]
+def samples_of(folder: Path, name: str) -> list[Record]:
+    """One of each weather."""
+    return list(
+        {one.get("weather"): one for one in read_records(folder) if one["source"] == f"masks/{name}.png"}.values()
+    )
+
+
+def row_of(pictures: list[Image.Image]) -> np.ndarray:
+    return np.hstack([picture.resize(PANEL, Image.Resampling.LANCZOS) for picture in pictures])
 
 
 if __name__ == "__main__":
     demo, scenes, rows = Path(sys.argv[1]), STARTERS / "scenes", []
-    for name in ("headland", "harbour"):
-        mask = Image.fromarray(MASK_COLOURS[Image.open(scenes / f"marine/masks/{name}.png")])
-        rows.append(panels(demo / "marine", mask, name))
-    first, second = (
-        panels(demo / "snow", Image.open(scenes / f"snow/images/{n}.png"), n) for n in ("track-0", "track-1")
-    )
-    rows.append(first + second[:2])
-    Image.fromarray(np.vstack([np.hstack(row) for row in rows])).save("docs/starter-sheet.jpg", quality=88)
+    for name in ("harbour", "headland"):
+        first, second, *_ = samples_of(demo / "marine", name)
+        label = Image.fromarray(MASK_COLOURS[Image.open(demo / "marine" / second["mask"])])
+        made = [Image.open(demo / "marine" / one["image"]) for one in (first, second)]
+        rows.append(row_of([Image.open(scenes / f"marine/images/{name}.jpg"), *made, label]))
+    snow = []
+    for name in ("track-0", "track-1"):
+        snow += [scenes / f"snow/images/{name}.png", demo / "snow" / samples_of(demo / "snow", name)[0]["image"]]
+    rows.append(row_of([*map(Image.open, snow)]))
+    Image.fromarray(np.vstack(rows)).save("docs/starter-sheet.jpg", quality=88)

@@ -14,6 +14,7 @@ from whitecap import Dataset, Source, WhitecapError, inspect, read_classes
 from whitecap.bundle.palette import ADE20K
 from whitecap.datasets.class_files import BUILT_IN, classes_csv
 from whitecap.datasets.classes import ClassTable, LabelClass
+from whitecap.datasets.sources import spread
 from whitecap.recipes import load_recipe
 
 CLEAN = "id,name,colour,role\n0,Kraken,#ff0000,object\n1,water,#0000ff,\n"
@@ -159,3 +160,7 @@ def test_recipes_as_people_type_them(tmp_path):
 def test_a_bad_row_of_a_label_map_is_named(tmp_path):
     with pytest.raises(WhitecapError, match="the row 'boat:red::'"):
         read_classes(write(tmp_path / "labelmap.txt", "sky:0,0,0::\nwater:0,0,9::\nboat:red::"))
+
+
+def test_spreading_over_few_items_costs_nothing_however_many_are_allowed():
+    assert spread("abc", 10**12) == ["a", "b", "c"]

@@ -8,6 +8,7 @@ from whitecap.progress import Progress, silent
 from whitecap.recipes import STARTERS
 
 VARIANTS = {"marine": 4, "snow": 2}
+WEATHER = "fog,sunset,night,clear"
 
 
 def demo(out: str | Path = "whitecap-demo", *, progress: Progress = silent) -> dict[str, Path]:
@@ -21,8 +22,18 @@ def demo(out: str | Path = "whitecap-demo", *, progress: Progress = silent) -> d
         bundle, folders[recipe] = Path(out, f"{recipe}-bundle"), Path(out, recipe)
         if not (bundle / MANIFEST).exists():
             api.export(recipe, bundle, starter=True, checker=False, decoder=False, progress=show)
-        # The marine scenes are masks alone, so there are no photos to fit a check on.
+        # The marine check would need a download.
         scenes, is_checked = STARTERS / "scenes" / recipe, recipe == "snow"
-        for _ in api.run(bundle, scenes, folders[recipe], count=count, filter=is_checked, engine="cpu", progress=show):
+        weather = WEATHER if recipe == "marine" else None
+        for _ in api.run(
+            bundle,
+            scenes,
+            folders[recipe],
+            count=count,
+            weather=weather,
+            filter=is_checked,
+            engine="cpu",
+            progress=show,
+        ):
             pass
     return folders

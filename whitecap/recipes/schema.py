@@ -87,8 +87,9 @@ class Prompt(Section):
 
 class CompositeSettings(Section):
     real_obstacles: Share
+    photo_water: Share
     placed_objects: float = Field(ge=0, le=20)
-    water_patches: float = Field(ge=0, le=20)
+    water_patches: float = Field(ge=0, le=100)
 
 
 class WeatherSettings(Section):

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from PIL import Image
 
-from whitecap.arrays import Floats, Photo
+from whitecap.arrays import Floats, Photo, Region, Size
 from whitecap.datasets.classes import ClassTable
 from whitecap.datasets.dataset import Dataset
 from whitecap.datasets.folder_names import TRAIN
@@ -16,7 +16,9 @@ from whitecap.datasets.instances import Instance, instances_in
 from whitecap.datasets.sources import Source, spread
 from whitecap.errors import WhitecapError
 from whitecap.imaging.regions import Part, dilated, grown
+from whitecap.imaging.resize import resize_region
 from whitecap.progress import Progress, track
+from whitecap.runtime.diffusion.noise import sample_seed
 from whitecap.runtime.generate.seascape import Seascape
 from whitecap.runtime.generate.visibility import is_visible
 from whitecap.threads import in_parallel
@@ -24,6 +26,9 @@ from whitecap.threads import in_parallel
 MOST_SOURCES = 400
 MOST_PIXELS = 64 * 1920 * 1080  # fewer sources are searched if they are large
 MOST_FROM_ONE = 4  # objects of one source, so that a marina does not fill the bank
+PATCHES_FOR_ONE = 3  # object
+PATCH_SIDE = 1 / 14  # of the photo's width, at most
+TRIES = 20  # to find open water for a patch
 LEAST_SIDE = 5  # pixels
 MOST_SIDE = 384  # pixels; a larger object is stored smaller
 LEAST_FILL = 0.3  # of its box. Less is a mast or a rope
@@ -34,7 +39,7 @@ AFLOAT = 0.6  # of the pixels just below an object, that must be water
 @dataclass(frozen=True)
 class CutOut:
     picture: Image.Image  # RGBA
-    class_id: int | None  # None is water
+    class_id: int
     depth: float  # of its waterline below the horizon, in the picture's pixels
     light: Floats  # (3,), the mean colour of its photo
     source: str
@@ -52,21 +57,22 @@ def collect_bank(dataset: Dataset, table: ClassTable, waters: Sequence[str], pro
     pixels = next(filter(None, (pixel_count(one.photo) for one in some if one.photo is not None)), 1)
     some = spread(some, max(MOST_PIXELS // pixels, 1))
 
-    def cut_outs_of(source: Source) -> list[CutOut]:
+    def bank_of(source: Source) -> Bank:
         try:
             mask = dataset.read_mask(source)
             seascape = Seascape(mask, instances_in(source, mask, table), table, waters)
             floating = [one for one in seascape.instances if floats_freely(one, seascape)]
             photo = dataset.read_photo(source) if floating else None
         except WhitecapError:  # it fails its own sample, which says why
-            return []
-        return [] if photo is None else _cut_outs(photo, seascape, floating, source.name)
+            return Bank()
+        return Bank() if photo is None else _bank_of(photo, seascape, floating, source.name)
 
-    with closing(in_parallel(cut_outs_of, some)) as results:
-        found = [
-            one for _, own in zip(track(some, "Collecting obstacles", progress), results, strict=True) for one in own
-        ]
-    return Bank([one for one in found if one.class_id is not None], [one for one in found if one.class_id is None])
+    bank = Bank()
+    with closing(in_parallel(bank_of, some)) as results:
+        for _, found in zip(track(some, "Collecting obstacles", progress), results, strict=True):
+            bank.objects.extend(found.objects)
+            bank.water_patches.extend(found.water_patches)
+    return bank
 
 
 def floats_freely(instance: Instance, seascape: Seascape) -> bool:
@@ -100,31 +106,31 @@ def _training_sources(dataset: Dataset) -> list[Source]:
     return [source for source in dataset.sources if source.split in wanted and source.photo is not None]
 
 
-def _cut_outs(photo: Photo, seascape: Seascape, floating: list[Instance], source: str) -> list[CutOut]:
-    visible = [one for one in floating if is_visible(photo, one.part, seascape.open)]
-    cut_outs = []
-    for instance in sorted(visible, key=lambda one: -one.part.width)[:MOST_FROM_ONE]:
-        cut_outs.append(_cut_out(photo, seascape, instance.part, instance.class_id, source))
-        if beside := _on_water_beside(instance.part, seascape):
-            cut_outs.append(_cut_out(photo, seascape, beside, None, source))
-    return cut_outs
+def _bank_of(photo: Photo, seascape: Seascape, floating: list[Instance], source: str) -> Bank:
+    visible = [one.part for one in floating if is_visible(photo, one.part, seascape.open)]
+    objects = sorted(visible, key=lambda part: -part.width)[:MOST_FROM_ONE]
+    rng = np.random.default_rng(sample_seed(0, source, 0))
+    patches = [_on_open_water(part.own, seascape.water, rng) for part in objects * PATCHES_FOR_ONE]
+    return Bank(*([_cut_out(photo, seascape, part, source) for part in parts if part] for parts in (objects, patches)))
 
 
-def _cut_out(photo: Photo, seascape: Seascape, part: Part, class_id: int | None, source: str) -> CutOut:
+def _cut_out(photo: Photo, seascape: Seascape, part: Part, source: str) -> CutOut:
+    class_id = int(seascape.mask[part.box][part.own][0])
     picture = Image.fromarray(np.dstack([photo[part.box], part.own * np.uint8(255)]))
     picture.thumbnail((MOST_SIDE, MOST_SIDE), Image.Resampling.LANCZOS)
     return CutOut(picture, class_id, _depth(part, seascape) * picture.width / part.width, light_of(photo), source)
 
 
-def _on_water_beside(part: Part, seascape: Seascape) -> Part | None:
-    """The same outline, moved to where there is nothing but water."""
-    rows, columns = part.box
-    height, width = part.own.shape
-    for down in (0, height):
-        for across in (2 * width, -2 * width, 4 * width, -4 * width):
-            box = slice(rows.start + down, rows.stop + down), slice(columns.start + across, columns.stop + across)
-            if box[1].start >= 0 and seascape.water[box].sum() == part.own.size:
-                return Part(box, part.own)
+def _on_open_water(outline: Region, water: Region, rng: np.random.Generator) -> Part | None:
+    """An object's outline, somewhere on nothing but water. It is upside down, so as not to look like a boat."""
+    height, width = water.shape
+    scale = width * PATCH_SIDE * rng.uniform(0.5, 1) / max(outline.shape)
+    size = Size(*(max(round(side * scale), 1) for side in Size.of(outline)))
+    own = resize_region(outline[::-1], size)
+    for top, left in rng.integers((height, width), size=(TRIES, 2)).tolist():
+        box = slice(top, top + size.height), slice(left, left + size.width)
+        if own.any() and np.count_nonzero(water[box]) == own.size:
+            return Part(box, own)
     return None
 
 

@@ -11,7 +11,7 @@ from whitecap.datasets.instances import Instance
 from whitecap.imaging.blending import pasted
 from whitecap.imaging.resize import resize_mask, resize_region
 from whitecap.runtime.generate.composite import Composed, is_small, nearest_classes
-from whitecap.runtime.generate.lighting import Regions, relight
+from whitecap.runtime.generate.lighting import Look, Regions, relight
 from whitecap.runtime.generate.placement import Placed
 from whitecap.runtime.generate.seascape import Seascape
 from whitecap.runtime.generate.visibility import is_visible
@@ -27,7 +27,7 @@ class FullSizeComposite:
     has_real_obstacles: bool  # the large ones and the shore come from the photo, as small ones always do
     size: Size  # at which the scene is drawn
     small_width: float
-    haze: float
+    look: Look
     rng: np.random.Generator
 
     @cached_property
@@ -63,13 +63,13 @@ class FullSizeComposite:
     def compose(self, generated: Photo) -> Composed:
         seascape, table, drawn = self.seascape, self.seascape.table, self.drawn
         regions = Regions(seascape.surface & drawn, seascape.sky & drawn, drawn & ~seascape.open, ~drawn)
-        image = relight(self.photo, generated, regions, seascape.horizon, self.haze, self.rng)
+        image = relight(self.photo, generated, regions, seascape.horizon, self.look, self.rng)
         if (kept := table.where(seascape.mask, "keep")).any():
             image = pasted(self.photo, kept, onto=image)
 
         label = seascape.mask.copy()
         background = seascape.open & drawn
-        placed = [Instance(one.part, one.cut_out.class_id) for one in self.placed if one.cut_out.class_id is not None]
+        placed = [Instance(one.part, one.cut_out.class_id) for one in self.placed]
         objects = {"drawn": 0, "pasted": 0, "ignored": 0, "placed": 0}
         for fate, instances in (("drawn", self._large), ("pasted", self._pasted), ("placed", placed)):
             for instance in instances:
@@ -78,9 +78,6 @@ class FullSizeComposite:
                 is_seen = all(is_visible(picture, instance.part, background) for picture in pictures)
                 label[instance.part.box][instance.part.own] = instance.class_id if is_seen else table.ignore_id
                 objects[fate if is_seen else "ignored"] += 1
-        for patch in (one.part for one in self.placed if one.cut_out.class_id is None):
-            if is_visible(image, patch, background):  # what looks like an object is never labelled water
-                label[patch.box][patch.own] = table.ignore_id
         details = {"objects": objects, "placed": [_record(one, table) for one in self.placed]}
         return Composed(image, label, drawn, details)
 
@@ -120,9 +117,8 @@ def _commonest(class_ids: Mask) -> np.uint8:
 
 def _record(placed: Placed, table: ClassTable) -> dict[str, object]:
     rows, columns = placed.part.box
-    class_id = placed.cut_out.class_id
     return {
-        "class": None if class_id is None else table[class_id].name,
+        "class": table[placed.cut_out.class_id].name,
         "box": [int(side) for side in (columns.start, rows.start, columns.stop, rows.stop)],
         "from": placed.cut_out.source,
     }

@@ -4,6 +4,8 @@ The scene's parts get the photo's grain. The photo's obstacles get the scene's l
 scene's own grid, as a gain and an offset for each layer.
 """
 
+from collections.abc import Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -24,7 +26,8 @@ TINT = 0.6  # how much of the light's change of colour an obstacle takes. The su
 SKY_LIGHT = 0.7  # the sky's share in lighting an obstacle; the water gives the rest
 OWN_COLOUR = 40  # levels from the water's, at which a small obstacle follows only half of the water's change
 FIELD_WIDTH = 96  # cells, of the grid for light and haze
-SOFT_BAND = 3  # pixels of the scene, under which a generator may lack detail
+BANDS = (3, 9, 27)  # sizes of detail that a generator may lack, in pixels of the scene
+SKY_BANDS = (3,)  # the photo's clouds are not wanted in another weather
 STRONGEST_GRAIN = 2  # times a layer's usual detail. What is stronger is an outline in the photo, and is toned down
 MOST_SEEN_HAZE = 0.6
 NIGHT_NOISE = 2.5  # levels, in the dark
@@ -51,15 +54,28 @@ class Tones(NamedTuple):
         return (self.generated + BLACK_LEVEL) / (self.photo + BLACK_LEVEL)
 
 
+class Band(NamedTuple):
+    """The photo's detail of one size."""
+
+    detail: Floats  # (h, w), in grey levels
+    missing: float  # how much of it the generated picture needs, to have as much detail of that size
+
+
+class Look(NamedTuple):
+    """What varies from sample to sample, beside the generated picture."""
+
+    haze: float  # the share of the light that the weather takes away at the horizon
+    photo_water: float  # the photo's share in the water
+
+
 def relight(
-    photo: Photo, generated: Photo, regions: Regions, horizon: Floats, haze: float, rng: np.random.Generator
+    photo: Photo, generated: Photo, regions: Regions, horizon: Floats, look: Look, rng: np.random.Generator
 ) -> Photo:
-    """`haze` is the share of the light that the weather takes away at the horizon."""
-    scene = Scene(photo, generated, regions, horizon, haze)
+    scene = Scene(photo, generated, regions, horizon, look)
     layers = [scene.generated_layer(name) for name in scene.tones]
     if regions.real.any():
         layers.append(scene.real_layer())
-    radius = FOG_BLUR * max(haze, scene.seen_haze) * photo.shape[1]
+    radius = FOG_BLUR * max(look.haze, scene.seen_haze) * photo.shape[1]
     if radius > 0.25:  # pixels
         photo = np.asarray(Image.fromarray(photo).filter(ImageFilter.BoxBlur(radius)))
     darkening = max(1 - float(scene.light.mean()), 0)
@@ -75,9 +91,9 @@ def tempered(gain: Floats) -> Floats:
 class Scene:
     """The photo and the generated picture on one grid, which is no finer than either."""
 
-    def __init__(self, photo: Photo, generated: Photo, regions: Regions, horizon: Floats, haze: float) -> None:
+    def __init__(self, photo: Photo, generated: Photo, regions: Regions, horizon: Floats, look: Look) -> None:
         self._regions = regions._asdict()
-        self._haze = haze
+        self._haze = look.haze
         self._horizon = horizon / len(photo)
         self._size = size = min(Size.of(generated), Size.of(photo))
         self._field_size = coarser(size, max(size.width / FIELD_WIDTH, 1))
@@ -95,6 +111,8 @@ class Scene:
         self.seen_haze = _seen_haze(surface, sky) if sky is not surface else 0.0
         self._airlight = sky.generated
         self._reflection = np.zeros(size[::-1], np.float32)  # its weight in each cell
+        if "surface" in self._covers:
+            self._mix_in_photo_water(look.photo_water)
         if "surface" in self._covers and "real" in self._covers:
             self._add_reflections()
 
@@ -102,12 +120,14 @@ class Scene:
         """The generated picture, plus whatever detail of the photo is too fine for it."""
         (rows,) = grown((span_of(self._covers[name].any(axis=1)),), 4)  # with those that enlarging reads
         generated, photo, pure = self._generated[:, rows], self._photo[:, rows], self._pure[name][rows]
-        greys = np.stack([generated.mean(axis=0), photo.mean(axis=0)])
-        own_detail, detail = greys - smoothed(greys, pure, SOFT_BAND)
-        grain = np.full_like(detail, self.tones[name].gain.mean().clip(LEAST_GAIN, MOST_GAIN))
-        if name != "drawn":
-            grain *= np.maximum(_without_outlines(detail, pure), self._reflection[rows])
-        offset = generated + grain * (_missing_share(own_detail, grain * detail, pure) * detail - photo)
+        gain = float(self.tones[name].gain.mean().clip(LEAST_GAIN, MOST_GAIN))
+        fine, *coarse = _bands(generated, gain * photo, pure, SKY_BANDS if name == "sky" else BANDS)
+        # Where the photo's shading is not carried over, its outlines would look embossed.
+        shading = np.maximum(coarse[0].missing if coarse else 0, self._reflection[rows])
+        kept = np.maximum(_without_outlines(fine.detail, pure), shading)
+        added = kept * fine.missing * fine.detail + sum(band.missing * band.detail for band in coarse)
+        grain = gain * kept
+        offset = generated + (1 - self._reflection[rows]) * added - grain * photo
         offset = np.where(pure, offset, smoothed(offset, pure, 4))  # cells on an edge hold other layers' colours
 
         clear = enlarged(clarity(self._haze, self._distances(name))[None], self._size)[:, rows]
@@ -127,7 +147,7 @@ class Scene:
         unlikeness = (np.abs(own_colour - around.photo).max(axis=0) / OWN_COLOUR).clip(0, 1)
         small_offset = (1 - unlikeness / 2) * (around.generated - small_gain * around.photo)
 
-        cover = ndimage.uniform_filter(enlarged(self._covers["real"][None], size)[0], 7)
+        cover = ndimage.uniform_filter(enlarged(self._covers["real"][None], size)[0], FIELD_WIDTH // 8 + 1)
         largeness = ndimage.uniform_filter(ndimage.maximum_filter((4 * cover - 1).clip(0, 1), 5), 3)
 
         def by_size(large: Floats, small: Floats) -> Floats:
@@ -139,6 +159,11 @@ class Scene:
         offset = more * (1 - largeness) * small_offset + (1 - more) * by_size(self._airlight, around.generated)
         hazy = clear * (offset - self._airlight) + self._airlight
         return Layer(self._regions["real"], clear * more * by_size(self._light_beside_sky(), small_gain), hazy)
+
+    def _mix_in_photo_water(self, share: float) -> None:
+        """If only obstacles had real colours and smooth areas, a segmenter would take real water for an obstacle."""
+        weight = share * (1 - self.seen_haze) * self._covers["surface"]
+        self._generated += weight * (self.light * self._photo - self._generated)
 
     def _add_reflections(self) -> None:
         """Below a real obstacle, the water is the photo's own under the new light. That holds its true reflection."""
@@ -179,15 +204,21 @@ class Scene:
 
 def _without_outlines(detail: Floats, pure: Region) -> Floats:
     """How much of the photo's detail to keep. Without their shading, its outlines would look embossed."""
-    (strength,) = np.sqrt(smoothed(detail[None] ** 2, pure, 2 * SOFT_BAND))
+    (strength,) = np.sqrt(smoothed(detail[None] ** 2, pure, 2 * BANDS[0]))
     most = STRONGEST_GRAIN * np.median(strength[pure][::7]) + 1
     return np.asarray(most / np.maximum(strength, most))
 
 
-def _missing_share(own: Floats, wanted: Floats, region: Region) -> float:
-    """How much of the `wanted` detail to add to one's `own`, to be as strong."""
-    own_energy, wanted_energy = mean_over(np.stack([own, wanted]) ** 2, region).ravel()
-    return float(np.sqrt(np.clip(1 - own_energy / (wanted_energy + 1e-6), 0, 1)))
+def _bands(generated: Floats, photo: Floats, pure: Region, sizes: Sequence[int]) -> list[Band]:
+    """The finest first."""
+    greys = np.stack([generated.mean(axis=0), photo.mean(axis=0)])
+    levels = [greys, *(smoothed(greys, pure, size) for size in sizes)]
+    bands = []
+    for finer, smoother in pairwise(levels):
+        details = finer - smoother
+        own_energy, wanted_energy = mean_over(details**2, pure).ravel()
+        bands.append(Band(details[1], float(np.sqrt(np.clip(1 - own_energy / (wanted_energy + 1e-6), 0, 1)))))
+    return bands
 
 
 def _cover(region: Region, size: Size) -> Floats:

@@ -27,10 +27,11 @@ from whitecap.runtime.diffusion.plans import Schedule
 from whitecap.runtime.diffusion.text import TEXT_TOKENIZER, Tokenizer, embed
 from whitecap.runtime.diffusion.vae import NotFiniteError, decode, to_photo
 from whitecap.runtime.generate.bank import Bank, collect_bank
-from whitecap.runtime.generate.composite import Composite, split_mask
+from whitecap.runtime.generate.composite import Composite, is_small, split_mask
 from whitecap.runtime.generate.condition import paint_condition
 from whitecap.runtime.generate.full_size import MOST_KINDS, FullSizeComposite, as_kind
-from whitecap.runtime.generate.placement import place
+from whitecap.runtime.generate.lighting import Look
+from whitecap.runtime.generate.placement import paste_water, place_objects
 from whitecap.runtime.generate.prompts import check_longest_prompt, check_prompt_words, prompt_for
 from whitecap.runtime.generate.seascape import Seascape
 from whitecap.runtime.generate.weather import Weather, weathers_of
@@ -116,6 +117,9 @@ class MarinePipeline:
         if self._recipe.composite and request.photo is not None:
             source = Seascape(mask, instances_in(request.source, mask, classes), classes, self._recipe.waters)
             drawn = classes.where(mask, *DRAWN_ROLES)
+            for part in (one.part for one in source.instances):
+                if is_small(part, Size.of(mask), letterbox.inner, self._recipe.small_width):
+                    drawn[part.box] &= ~part.own
         else:
             source = split_mask(mask, request.photo, classes, letterbox.inner, self._recipe.small_width)
             drawn = source.drawn
@@ -134,9 +138,8 @@ class MarinePipeline:
             sample = prepared.request.sample(
                 number, prompt=conditioning.prompt, details=details, condition=conditioning.condition
             )
-            samples.append(
-                self._finish(sample, prepared.letterbox, conditioning.composite, states[-1].z[row], schedule)
-            )
+            sample = self._finish(sample, prepared.letterbox, conditioning.composite, states[-1].z[row], schedule)
+            samples.append(self._with_water_patches(sample, prepared.source))
             advance(DENOISING + (1 - DENOISING) * len(samples) / len(batch))
         return samples
 
@@ -175,10 +178,11 @@ class MarinePipeline:
         assert photo is not None
         has_room = int(np.count_nonzero(seascape.open)) >= LEAST_OPEN * seascape.open.size
         has_real_obstacles = rng.random() < settings.real_obstacles and has_room
-        haze = weather.haze * rng.uniform(0.5, 1)
-        photo, placed = place(photo, seascape, self._bank, settings, rng)
+        photo_water = rng.random() ** (1 / max(settings.photo_water, 1e-9) - 1)  # from 0 to 1, with that mean
+        look = Look(weather.haze * rng.uniform(0.5, 1), photo_water)
+        photo, placed = place_objects(photo, seascape, self._bank.objects, settings.placed_objects, rng)
         size = prepared.letterbox.inner
-        return FullSizeComposite(photo, seascape, placed, has_real_obstacles, size, self._recipe.small_width, haze, rng)
+        return FullSizeComposite(photo, seascape, placed, has_real_obstacles, size, self._recipe.small_width, look, rng)
 
     def _sample(self, batch: Sequence[Conditioning], schedule: Schedule, advance: Advance) -> list[aas.State]:
         conditions = np.stack([one.condition.transpose(2, 0, 1) for one in batch]) / np.float32(255)
@@ -212,6 +216,16 @@ class MarinePipeline:
             rejected = Rejected(image, label, result.fault)
             return replace(sample, status="rejected", reason=result.fault, rejected=(rejected,))
         return replace(sample, image=image, mask=result.applied_to(label, self._classes.ignore_id))
+
+    def _with_water_patches(self, sample: Sample, source: Seascape | Composite) -> Sample:
+        """So that a seam is no cue for an obstacle. They come after the check, to which a seam is one."""
+        settings = self._recipe.composite
+        if sample.image is None or sample.mask is None or settings is None or not isinstance(source, Seascape):
+            return sample
+        water = source.water & (sample.mask == source.mask)
+        rng = generator(sample.seed, 1, NoiseStream.COMPOSITE)
+        image = paste_water(sample.image, water, source.horizon, self._bank.water_patches, settings.water_patches, rng)
+        return replace(sample, image=image)
 
     @cached_property
     def _negative(self) -> Floats:

@@ -1,26 +1,28 @@
-"""Puts cut-outs of the bank on a photo's open water. From then on they are treated like the photo's own objects."""
+"""Puts the bank's cut-outs on open water: objects into the photo, and patches of water into the finished picture."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageFilter
 from scipy import ndimage
 
 from whitecap.arrays import Floats, Photo, Region
 from whitecap.imaging.regions import Part, grown, part_around
-from whitecap.recipes.schema import CompositeSettings
-from whitecap.runtime.generate.bank import Bank, CutOut, light_of
+from whitecap.runtime.generate.bank import CutOut, light_of
 from whitecap.runtime.generate.lighting import BLACK_LEVEL, tempered
 from whitecap.runtime.generate.seascape import Seascape
 
 TRIES = 12  # for each cut-out that is wanted
 SCALES = (0.25, 1.2)  # any more would blur it
-LEAST_AREA = 30  # pixels
+LEAST_AREA = 60  # pixels of its box
 MOST_WIDTH = 1 / 6  # of the photo
+BLURS = (0, 0.5, 0.8, 1.2)  # pixels, tried in turn until an object is no sharper than its new photo
 REFLECTION = 0.5  # its opacity at the waterline
-PATCH_CONTRAST = 1.2  # times that of the water around it
 RIPPLE = 0.04  # of an object's width, by which the waves shift a row of its reflection
+PATCH_CONTRAST = 2  # times that of the water that a patch covers, at most
+PATCH_SHADE = 0.08  # by which its brightness may differ, as that of an object's rim does
+Rectangle = tuple[slice, slice]
 
 
 class Placed(NamedTuple):
@@ -28,75 +30,95 @@ class Placed(NamedTuple):
     cut_out: CutOut
 
 
-def place(
-    photo: Photo, seascape: Seascape, bank: Bank, settings: CompositeSettings, rng: np.random.Generator
+def place_objects(
+    photo: Photo, seascape: Seascape, objects: Sequence[CutOut], mean: float, rng: np.random.Generator
 ) -> tuple[Photo, list[Placed]]:
-    """A copy of the photo, with the cut-outs in it. None covers or touches anything but water and sky."""
+    """A copy of the photo with about `mean` objects more. From then on they are treated like the photo's own."""
     photo = photo.copy()
-    free = seascape.open.copy()
     placed = []
-    for cut_outs, mean in ((bank.objects, settings.placed_objects), (bank.water_patches, settings.water_patches)):
-        for _ in range(rng.poisson(mean) if cut_outs else 0):
-            if found := _find_place(cut_outs, seascape, free, rng):
-                cut_out, box = found
-                placed.append(Placed(_paste(photo, cut_out, box, seascape.water, rng), cut_out))
-                free[_with_reflection(box)] = False
+    for cut_out, box in _places(objects, mean, seascape.water, seascape.open, seascape.horizon, rng):
+        sharpness = _sharpness(photo[:: max(len(photo) // 64, 1)])
+        colours, opacity = _fitted(cut_out, box, sharpness, rng)
+        own = opacity >= opacity.max() / 2
+        colours = colours * tempered((light_of(photo) + BLACK_LEVEL) / (cut_out.light + BLACK_LEVEL))
+        _reflect(photo, colours, own, box, rng)
+        _blend(photo[box], colours, _softened(opacity))
+        placed.append(Placed(part_around(own, box), cut_out))
     return photo, placed
 
 
-def _find_place(
-    cut_outs: Sequence[CutOut], seascape: Seascape, free: Region, rng: np.random.Generator
-) -> tuple[CutOut, tuple[slice, slice]] | None:
+def paste_water(
+    image: Photo, water: Region, horizon: Floats, patches: Sequence[CutOut], mean: float, rng: np.random.Generator
+) -> Photo:
+    """A copy with about `mean` patches. Each takes the colour of what it covers, and keeps its seam and its waves."""
+    image = image.copy()
+    for cut_out, box in _places(patches, mean, water, water, horizon, rng):
+        colours, opacity = _fitted(cut_out, box, 1, rng)
+        own = opacity >= opacity.max() / 2
+        covered = image[box][own].astype(np.float32)
+        waves = (colours / (colours[own].mean(axis=0) + BLACK_LEVEL)) * (covered.mean(axis=0) + BLACK_LEVEL)
+        waves -= waves[own].mean(axis=0)
+        most = PATCH_CONTRAST * covered.std(axis=0).mean() + PATCH_SHADE * covered.mean() + 1
+        colour = covered.mean(axis=0) * (1 + rng.uniform(-PATCH_SHADE, PATCH_SHADE))
+        _blend(image[box], colour + waves * most / max(waves[own].std(), most), _softened(opacity))
+    return image
+
+
+def _places(
+    cut_outs: Sequence[CutOut], mean: float, water: Region, free: Region, horizon: Floats, rng: np.random.Generator
+) -> Iterator[tuple[CutOut, Rectangle]]:
+    """Each stands on `water`. With its reflection it lies within `free`, and touches no other."""
+    free = free.copy()
+    for _ in range(rng.poisson(mean) if cut_outs else 0):
+        for _ in range(TRIES):
+            cut_out = cut_outs[int(rng.integers(len(cut_outs)))]
+            if (box := _random_box(cut_out, horizon, len(water), rng)) is None:
+                continue
+            rows, columns = box
+            height = rows.stop - rows.start
+            room = grown((slice(rows.start, rows.stop + height), columns), 4)
+            if water[rows.stop - height // 3 : rows.stop + height, columns].all() and free[room].all():
+                free[room] = False
+                yield cut_out, box
+                break
+
+
+def _random_box(cut_out: CutOut, horizon: Floats, rows: int, rng: np.random.Generator) -> Rectangle | None:
     """On a flat sea, an object's size is in proportion to its distance below the horizon."""
-    rows, columns = free.shape
-    for _ in range(TRIES):
-        cut_out = cut_outs[int(rng.integers(len(cut_outs)))]
-        scale = np.exp(rng.uniform(*np.log(SCALES)))
-        width, height = (round(side * scale) for side in cut_out.picture.size)
-        if width * height < 2 * LEAST_AREA or min(width, height) < 3 or width > MOST_WIDTH * columns:
-            continue
-        left = int(rng.integers(columns - width))
-        bottom = round(seascape.horizon[left + width // 2] + scale * cut_out.depth)
-        if not height <= bottom < rows:
-            continue
-        box = slice(bottom - height, bottom), slice(left, left + width)
-        dry = 0 if cut_out.class_id is None else 2 * height // 3  # rows that may stand against the sky
-        is_afloat = seascape.water[bottom - height + dry : bottom + height, box[1]].all()
-        if is_afloat and free[_with_reflection(box)].all():
-            return cut_out, box
-    return None
+    scale = np.exp(rng.uniform(*np.log(SCALES)))
+    width, height = (round(side * scale) for side in cut_out.picture.size)
+    if width * height < LEAST_AREA or min(width, height) < 3 or width > MOST_WIDTH * len(horizon):
+        return None
+    left = int(rng.integers(len(horizon) - width))
+    bottom = round(horizon[left + width // 2] + scale * cut_out.depth)
+    return (slice(bottom - height, bottom), slice(left, left + width)) if height <= bottom < rows else None
 
 
-def _with_reflection(box: tuple[slice, slice]) -> tuple[slice, ...]:
-    rows, columns = box
-    return grown((slice(rows.start, 2 * rows.stop - rows.start), columns), 4)
-
-
-def _paste(photo: Photo, cut_out: CutOut, box: tuple[slice, slice], water: Region, rng: np.random.Generator) -> Part:
+def _fitted(cut_out: CutOut, box: Rectangle, sharpness: float, rng: np.random.Generator) -> tuple[Floats, Floats]:
+    """Its colours and its opacity: at the box's size, maybe mirrored, and no sharper than `sharpness`."""
     rows, columns = box
     picture = cut_out.picture.resize((columns.stop - columns.start, rows.stop - rows.start), Image.Resampling.LANCZOS)
-    rgba = np.asarray(picture, np.float32)[:, :: rng.choice([1, -1])]
-    opacity = rgba[..., 3] / 255
-    own = opacity >= opacity.max() / 2
-    if cut_out.class_id is None:
-        around = grown(box, max(picture.size) // 2)
-        colours = _like(rgba[..., :3], own, photo[around][water[around]].astype(np.float32))
-    else:
-        colours = rgba[..., :3] * tempered((light_of(photo) + BLACK_LEVEL) / (cut_out.light + BLACK_LEVEL))
-        _reflect(photo, colours, own, box, rng)
-    soft = np.minimum(opacity, 2 * ndimage.uniform_filter(opacity, 3, mode="constant") - 0.3).clip(0, 1)
-    _blend(photo[box], colours, soft)
-    return part_around(own, box)
+    for blur in BLURS:
+        blurred = np.asarray(picture.convert("RGBa").filter(ImageFilter.GaussianBlur(blur)).convert("RGBA"))
+        if _sharpness(blurred) <= sharpness:
+            break
+    rgba = blurred[:, :: rng.choice([1, -1])].astype(np.float32)
+    return rgba[..., :3], rgba[..., 3] / 255
 
 
-def _like(patch: Floats, own: Region, nearby: Floats) -> Floats:
-    """Water with the colour and about the contrast of the `nearby` pixels, so that only its seam tells it apart."""
-    waves = patch - patch[own].mean(axis=0)
-    most = PATCH_CONTRAST * nearby.std(axis=0).mean() + 1
-    return np.asarray(nearby.mean(axis=0) + waves * most / max(waves[own].std(), most))
+def _sharpness(rows: np.ndarray) -> float:
+    """How much of the change over three pixels comes within one: a third where edges are soft, and 1 in noise."""
+    green = rows[..., 1].astype(np.float32)
+    near, far = (np.square(green[:, step:] - green[:, :-step]).sum() for step in (1, 3))
+    return min(float(np.sqrt(near / (far + 1))), 1)
 
 
-def _reflect(photo: Photo, colours: Floats, own: Region, box: tuple[slice, slice], rng: np.random.Generator) -> None:
+def _softened(opacity: Floats) -> Floats:
+    """Inwards, so that none of the other photo's water comes along."""
+    return np.asarray(np.minimum(opacity, 2 * ndimage.uniform_filter(opacity, 3, mode="constant") - 0.3).clip(0, 1))
+
+
+def _reflect(photo: Photo, colours: Floats, own: Region, box: Rectangle, rng: np.random.Generator) -> None:
     """Mirrors each column about its own waterline, and darkens the water along that line."""
     height, width = own.shape
     target = photo[box[0].start : box[0].stop + height, box[1]]

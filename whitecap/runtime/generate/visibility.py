@@ -7,6 +7,7 @@ from whitecap.arrays import Floats, Photo, Region
 from whitecap.imaging.regions import Part, dilated, grown
 
 MOST_SIDE = 64  # pixels to which an object and its surroundings are reduced
+FEWEST_AROUND = 8  # of those. An object with less water and sky beside it cannot be lost in them
 QUANTILE = 0.75  # of an object's pixels, which may look like the background
 MARGIN = 1.8  # times the background's own variation
 LEAST_CONTRAST = 3  # levels of 255, below which no difference shows
@@ -15,7 +16,21 @@ WIDE_CONTRAST = 10  # levels, at which such an object shows
 
 
 def is_visible(photo: Photo, part: Part, background: Region) -> bool:
-    """`background` is the open water and sky. An object that has none beside it cannot be lost in it."""
+    """`background` is the open water and sky."""
+    own, around = _differences(photo, part, background)
+    if len(around) < FEWEST_AROUND:
+        return True
+    if part.width > WIDE * photo.shape[1] and np.quantile(np.abs(own).max(axis=1), QUANTILE) > WIDE_CONTRAST:
+        return True
+    # Mahalanobis distances: waves change the water's brightness far more than its colour.
+    covariance = np.cov(around.T) + LEAST_CONTRAST**2 * np.eye(3)
+    whitening = np.linalg.cholesky(np.linalg.inv(covariance))
+    distance, usual = (np.quantile(np.linalg.norm(one @ whitening, axis=1), QUANTILE) for one in (own, around))
+    return bool(distance > MARGIN * max(usual, 1))
+
+
+def _differences(photo: Photo, part: Part, background: Region) -> tuple[Floats, Floats]:
+    """(pixels, 3), for the part and for the background around it: from the background's mean colour in that row."""
     thickness = part.thickness()
     rows, columns = grown(part.box, max(round(2 * thickness), 8))
     height, width = background.shape
@@ -26,17 +41,9 @@ def is_visible(photo: Photo, part: Part, background: Region) -> bool:
     factor = max(int(min(thickness / 4, max(own.shape) / MOST_SIDE)), 1)  # averages the ripples, and saves time
     pixels = _reduced(photo[box], factor).astype(np.float32)
     own_share = _reduced(own * np.uint8(255), factor)
-    own = own_share >= own_share.max() / 2
     around = _reduced(around * np.uint8(255), factor) == 255
-    if around.sum() < 8:
-        return True
-    differences = pixels - _row_means(pixels, around)[:, None]
-    if part.width > WIDE * width and np.quantile(np.abs(differences[own]).max(axis=1), QUANTILE) > WIDE_CONTRAST:
-        return True
-    # Mahalanobis distances: waves change the water's brightness far more than its colour.
-    covariance = np.cov(differences[around].T) + LEAST_CONTRAST**2 * np.eye(3)
-    distances = np.linalg.norm(differences @ np.linalg.cholesky(np.linalg.inv(covariance)), axis=2)
-    return bool(np.quantile(distances[own], QUANTILE) > MARGIN * max(np.quantile(distances[around], QUANTILE), 1))
+    differences = pixels - _row_means(pixels, around)[:, None] if around.any() else pixels
+    return differences[own_share >= own_share.max() / 2], differences[around]
 
 
 def _reduced(picture: np.ndarray, factor: int) -> np.ndarray:

@@ -1,0 +1,154 @@
+"""Whether samples teach a segmenter that a seam, or a sharp patch, is an obstacle.
+
+python -m benchmarks.shortcuts
+
+LaRS's 50 pairs are split in two by sequence. A segmenter is trained at full resolution on crops of one half, or of
+samples made from it. It is shown crops of the other half's water, some with a patch in the middle.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFilter
+from scipy import ndimage
+
+import whitecap
+from benchmarks.common import print_table
+from benchmarks.trainings import OBSTACLE, WATER, Figures, each_once, indices_of, pairs_of, samples_of
+from support.bundles import WORK
+from support.data import lars
+from support.segmenter import Pair, Segmenter, augmented, train
+from whitecap.arrays import Photo, Region, Size
+from whitecap.datasets.records import read_records
+from whitecap.evaluation.statistics import Estimate
+from whitecap.imaging.regions import Part, centre_of, connected_parts
+from whitecap.imaging.resize import resize_photo
+from whitecap.recipes.schema import SMALL_WIDTH
+from whitecap.runtime.checks.reference import folds_of
+from whitecap.runtime.generate.composite import split_mask
+
+ARMS = ("real pairs", "samples", "0.2.0's pasting, enlarged")
+SIDE = 128  # pixels of a crop
+STEPS, BATCH, SEEDS, VARIANTS = 400, 12, 3, 4
+TEST_CROPS = 300
+
+
+def half(number: int) -> whitecap.Dataset:
+    everything = lars()
+    halves = [fold % 2 for fold in folds_of([source.name for source in everything.sources], 10)]
+    return replace(
+        everything, sources=[one for one, own in zip(everything.sources, halves, strict=True) if own == number]
+    )
+
+
+def make_samples(number: int) -> None:
+    real = half(number)
+    samples_of(real, f"shortcuts-{number}", count=VARIANTS, filter=False)
+    masks = replace(real, sources=[replace(source, photo=None) for source in real.sources])
+    samples_of(masks, f"shortcuts-{number}-paper", count=VARIANTS, recipe="marine-paper", filter=False)
+
+
+def training_pairs(arm: str, number: int) -> list[Pair]:
+    if arm == "real pairs":
+        return pairs_of(half(number))
+    if arm == "samples":
+        return pairs_of(whitecap.Dataset.open(WORK / f"samples/shortcuts-{number}"))
+    return list(enlarged_pastes(number))
+
+
+def enlarged_pastes(number: int) -> Iterator[Pair]:
+    """The generated picture is enlarged, and the photo's small objects are pasted on it with only a gain."""
+    real, folder = half(number), WORK / f"samples/shortcuts-{number}-paper"
+    sources = {source.name: source for source in real.sources}
+    for record in read_records(folder):
+        mask, photo = real.read_mask(sources[record["source"]]), real.read_photo(sources[record["source"]])
+        generated = resize_photo(np.asarray(Image.open(folder / record["image"])), Size.of(mask))
+        composed = split_mask(mask, photo, real.ready_classes(), Size.of(mask), SMALL_WIDTH).compose(generated)
+        yield Image.fromarray(composed.image), Image.fromarray(indices_of(composed.label, real.ready_classes()))
+
+
+def small_obstacles(pair: Pair) -> list[Part]:
+    parts = connected_parts(np.asarray(pair[1]) == OBSTACLE)
+    return [part for part in parts if part.own.sum() >= 25 and max(part.own.shape) < SIDE * 3 // 4]
+
+
+def is_found(model: Segmenter, photo: Image.Image, part: Part) -> bool:
+    top, left = np.clip(np.array(centre_of(part.box)) - SIDE / 2, 0, np.array(photo.size[::-1]) - SIDE).astype(int)
+    (seen,) = model.probabilities([np.asarray(photo.crop((left, top, left + SIDE, top + SIDE)))]).argmax(1)
+    return (seen[part.within((slice(top, top + SIDE), slice(left, left + SIDE)))] == OBSTACLE).mean() >= 0.5
+
+
+def water_crops(pairs: list[Pair], rng: np.random.Generator) -> list[Photo]:
+    corners = []
+    for _, mask in pairs:
+        is_water = np.asarray(mask)[::8, ::8] == WATER
+        corners.append(8 * np.argwhere(ndimage.minimum_filter(is_water, SIDE // 8 + 3, mode="constant")) - SIDE // 2)
+    crops = []
+    for index in rng.choice([index for index, found in enumerate(corners) if len(found)], TEST_CROPS):
+        top, left = rng.choice(corners[index])
+        crops.append(np.asarray(pairs[index][0].crop((left, top, left + SIDE, top + SIDE))))
+    return crops
+
+
+def blob(rng: np.random.Generator) -> Region:
+    angles = np.linspace(0, 2 * np.pi, 9, endpoint=False)
+    radii = rng.uniform(8, 28) * np.array([1, rng.uniform(0.4, 1)]) * rng.uniform(0.7, 1.2, (9, 1))
+    outline = Image.new("1", (SIDE, SIDE))
+    ImageDraw.Draw(outline).polygon((SIDE / 2 + radii * np.c_[np.cos(angles), np.sin(angles)]).ravel().tolist(), 1)
+    return np.asarray(outline)
+
+
+def trained_and_tested(arm_index: int, number: int, seed: int) -> Figures:
+    pairs = training_pairs(ARMS[arm_index], number)
+    centres = [(pair, np.array(centre_of(part.box)[::-1])) for pair in pairs for part in small_obstacles(pair)]
+
+    def draw(rng: np.random.Generator, row: int) -> tuple[Photo, np.ndarray]:
+        """A third of the crops are near a small obstacle, as too few would be by chance."""
+        if row % 3 == 0:
+            pair, centre = centres[rng.integers(len(centres))]
+            centre = centre + rng.uniform(-0.4, 0.4, 2) * SIDE
+        else:
+            pair = pairs[rng.integers(len(pairs))]
+            centre = rng.uniform(SIDE / 2, np.array(pair[0].size) - SIDE / 2)
+        return augmented(pair, centre, np.exp(rng.uniform(-0.3, 0.3)), Size(SIDE, SIDE), rng)
+
+    model = train(draw, STEPS, BATCH, seed)
+    test, rng = pairs_of(half(1 - number)), np.random.default_rng(0)
+    crops = water_crops(test, rng)
+    blobs = [blob(rng) for _ in crops]
+    cases: dict[str, list[Photo]] = {
+        "bare water": crops,
+        "water pasted on water": [],
+        "soft water": [],
+        "a sharp patch": [],
+    }
+    for crop, other, own in zip(crops, crops[1:] + crops[:1], blobs, strict=True):
+        toned = (other * crop.mean((0, 1)) / other.mean((0, 1)).clip(1)).clip(0, 255).astype(np.uint8)
+        cases["water pasted on water"].append(np.where(own[..., None], toned, crop))
+        soft = np.asarray(Image.fromarray(crop).filter(ImageFilter.GaussianBlur(3)))
+        cases["soft water"].append(soft)
+        cases["a sharp patch"].append(np.where(own[..., None], crop, soft))
+    figures = {}
+    for case, photos in cases.items():
+        seen = model.probabilities(photos).argmax(1) == OBSTACLE
+        figures[case] = 100 * float(np.mean([one[own].mean() >= 0.25 for one, own in zip(seen, blobs, strict=True)]))
+    found = [is_found(model, pair[0], part) for pair in test for part in small_obstacles(pair)]
+    return figures | {"small obstacles found": 100 * float(np.mean(found))}
+
+
+def main() -> None:
+    for number in range(2):
+        make_samples(number)
+    jobs = [(arm, number, seed) for seed in range(SEEDS) for arm in range(len(ARMS)) for number in range(2)]
+    results = each_once(trained_and_tested, jobs, WORK / "results/shortcuts")
+    cases = list(results[jobs[0]])
+    rows = [
+        [name, *(f"{Estimate.of([one[case] for job, one in results.items() if job[0] == arm]):.1f}" for case in cases)]
+        for arm, name in enumerate(ARMS)
+    ]
+    print_table(["trained on", *cases], rows)
+
+
+if __name__ == "__main__":
+    main()
