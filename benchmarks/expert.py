@@ -116,7 +116,11 @@ def on_openvino(pipe: Any, sample: whitecap.Sample) -> tuple[Callable[[int], np.
 def main() -> None:
     folder, (trained, held_out) = bundle("starter-marine", "marine", starter=True), held_out_mastr()
     alone = [whitecap.Source(source.name, source.mask) for source in spread(held_out.sources, MASKS)]
-    samples = list(whitecap.run(folder, whitecap.Dataset(alone, held_out.classes), count=2, steps=1, filter=False))
+    samples = list(
+        whitecap.run(
+            folder, whitecap.Dataset(alone, held_out.classes), count=2, steps=1, filter=False, recipe="marine-paper"
+        )
+    )
     read = ridge_reader(folder, trained)
     pipe = references.controlnet_pipeline(STARTERS / "marine", STARTERS / "marine-controlnet")
 

@@ -86,7 +86,7 @@ def with_interval(counts: np.ndarray, baseline: np.ndarray | None = None) -> str
 
 
 def main() -> None:
-    folder, (trained, held_out) = bundle("starter-marine", "marine", starter=True), held_out_mastr()
+    folder, (trained, held_out) = bundle("starter-marine-paper", "marine-paper", starter=True), held_out_mastr()
     read, sources, table = ridge_reader(folder, trained), spread(held_out.sources, MASKS), held_out.ready_classes()
     results = {name: measure(folder, sources, table, read, recipe, VARIANTS) for name, recipe in SETTINGS.items()}
     plain, rows = results["plain"], []

@@ -23,7 +23,7 @@ def rendered(count: int) -> whitecap.Dataset:
 
 if __name__ == "__main__":
     starter, time_limit, *plans = sys.argv[1:]
-    recipe, dataset = ("snow", rendered(200)) if starter == "snow" else ("marine", held_out_mastr()[1])
+    recipe, dataset = ("snow", rendered(200)) if starter == "snow" else ("marine-paper", held_out_mastr()[1])
     folder, baseline = bundle(f"starter-{recipe}", recipe, starter=True), None
     if starter == "lora":
         folder, baseline = bundle("starter-lora", recipe, starter=True, lora=STARTERS / "marine-few-steps"), folder

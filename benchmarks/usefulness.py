@@ -14,6 +14,6 @@ if __name__ == "__main__":
     train = whitecap.Dataset(spread(real.sources, 56), real.classes)
     outs = {True: WORK / "checked", False: WORK / "unchecked"}
     for checked, out in outs.items():
-        samples = whitecap.run(folder, train, out, plan="steps-10", filter=checked)
+        samples = whitecap.run(folder, train, out, plan="steps-10", recipe="marine-paper", filter=checked)
         print(out, sum(len(sample.rejected) for sample in samples), "pictures turned down;", samples.summary.statuses)
     show_evaluation(whitecap.evaluate(folder, train, list(outs.values()), lars()))

@@ -7,7 +7,7 @@ from PIL import Image
 from scipy import ndimage
 
 from whitecap.arrays import Floats, Photo, Region, Size
-from whitecap.imaging.regions import span_of
+from whitecap.imaging.regions import used_columns
 from whitecap.imaging.resize import enlarged
 
 
@@ -52,14 +52,14 @@ class Field:
     def __init__(self, planes: Floats, size: Size, rows: slice) -> None:
         """Only `rows` of the result will be asked for."""
         weights = _row_weights(planes.shape[1], size.height)
-        used = span_of(weights[rows].any(axis=0))
+        used = used_columns(weights[rows])
         images = [Image.fromarray(plane) for plane in planes[:, used].astype(np.float32)]
         self._wide = np.array([image.resize((size.width, image.height), Image.Resampling.BICUBIC) for image in images])
         self._row_weights = weights[:, used]
 
     def __getitem__(self, box: tuple[slice, slice]) -> Floats:
         weights = self._row_weights[box[0]]
-        used = span_of(weights.any(axis=0))
+        used = used_columns(weights)
         return np.asarray(weights[:, used] @ self._wide[:, used, box[1]])
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from whitecap.arrays import Floats, Photo, Region, Size
 from whitecap.imaging.fields import Field, planes_of
-from whitecap.imaging.regions import span_of
+from whitecap.imaging.regions import used_columns, used_rows
 
 STRIP = 1 << 16  # pixels that are painted at once, so that their floats stay in the CPU's cache
 
@@ -22,7 +22,7 @@ def paint_layers(photo: Photo, layers: Sequence[Layer], noise: float, rng: np.ra
     """Each pixel is in one layer, and layers meet in a soft edge. `noise` is a standard deviation, in levels."""
     size = Size.of(photo)
     opacities = [_softened(layer.region) for layer in layers]
-    spans = [span_of(opacity.any(axis=1)) for opacity in opacities]
+    spans = [used_rows(opacity) for opacity in opacities]
     gains = [Field(layer.gain, size, rows) for layer, rows in zip(layers, spans, strict=True)]
     offsets = [Field(layer.offset, size, rows) for layer, rows in zip(layers, spans, strict=True)]
     picture = np.empty_like(photo)
@@ -33,7 +33,7 @@ def paint_layers(photo: Photo, layers: Sequence[Layer], noise: float, rng: np.ra
         uniform = rng.random(source.shape[1:], np.float32) - np.float32(0.5)
         strip = np.repeat(uniform[None] * np.float32(noise * 12**0.5) + np.float32(0.5), 3, axis=0)  # 0.5 rounds
         for gain, offset, opacity in zip(gains, offsets, opacities, strict=True):
-            columns = span_of(opacity[rows].any(axis=0))
+            columns = used_columns(opacity[rows])
             if columns.stop > 0:
                 painted = source[..., columns] * gain[rows, columns]
                 painted += offset[rows, columns]

@@ -1,9 +1,10 @@
 """Connected parts of a region, and their boxes."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy import ndimage
 
 from whitecap.arrays import Region
@@ -42,21 +43,25 @@ class Part(NamedTuple):
 def part_around(region: Region, box: Box | None = None) -> Part:
     """All of a region that is not empty. `box` is where its array lies in the picture."""
     top, left = (box[0].start, box[1].start) if box else (0, 0)
-    rows = span_of(region.any(axis=1))
-    columns = span_of(region.any(axis=0))
+    rows = used_rows(region)
+    columns = used_columns(region)
     placed = slice(top + rows.start, top + rows.stop), slice(left + columns.start, left + columns.stop)
     return Part(placed, region[rows, columns].copy())
 
 
-def span_of(flags: Region) -> slice:
-    """From the first that is set to the last."""
-    indices = np.flatnonzero(flags)
+def used_rows(array: NDArray[Any]) -> slice:
+    """From the first row that is not all zero to the last."""
+    indices = np.flatnonzero(array.any(axis=1))
     return slice(int(indices[0]), int(indices[-1]) + 1) if len(indices) else slice(0, 0)
+
+
+def used_columns(array: NDArray[Any]) -> slice:
+    return used_rows(array.T)
 
 
 def connected_parts(region: Region) -> Iterator[Part]:
     """From the top left. Only the rows that hold any of the region are labelled."""
-    rows = span_of(region.any(axis=1))
+    rows = used_rows(region)
     if rows.stop == 0:
         return
     top = rows.start

@@ -33,8 +33,8 @@ class FullSizeComposite:
     @cached_property
     def drawn(self) -> Region:
         seascape = self.seascape
-        drawn = seascape.open.copy() if self.has_real_obstacles else seascape.table.where(seascape.mask, *DRAWN_ROLES)
-        for part in [one.part for one in self._pasted] + [one.part for one in self.placed]:
+        drawn = seascape.open.copy() if self.has_real_obstacles else drawable(seascape, self.size, self.small_width)
+        for part in (one.part for one in self.placed):
             drawn[part.box] &= ~part.own
         return drawn
 
@@ -103,6 +103,15 @@ class FullSizeComposite:
         return {
             key: replace(as_kind(table[key[0]], key[1]), id=free) for key, free in zip(wanted, free_ids, strict=False)
         }
+
+
+def drawable(seascape: Seascape, size: Size, small_width: float) -> Region:
+    """All that a generator at this size can be trusted with."""
+    region = seascape.table.where(seascape.mask, *DRAWN_ROLES)
+    for part in (one.part for one in seascape.instances):
+        if is_small(part, Size.of(region), size, small_width):
+            region[part.box] &= ~part.own
+    return region
 
 
 def as_kind(label_class: LabelClass, kind: str) -> LabelClass:

@@ -15,7 +15,7 @@ from scipy import ndimage
 from whitecap.arrays import Floats, Photo, Region, Size
 from whitecap.imaging.fields import coarser, local_means, mean_over, planes_of, smoothed
 from whitecap.imaging.layers import Layer, paint_layers
-from whitecap.imaging.regions import eroded, grown, span_of
+from whitecap.imaging.regions import eroded, grown, used_rows
 from whitecap.imaging.resize import enlarged, resize_photo
 from whitecap.runtime.generate.distance import clarity, distances, feet_of, mirrored, rows_of
 
@@ -118,7 +118,7 @@ class Scene:
 
     def generated_layer(self, name: str) -> Layer:
         """The generated picture, plus whatever detail of the photo is too fine for it."""
-        (rows,) = grown((span_of(self._covers[name].any(axis=1)),), 4)  # with those that enlarging reads
+        (rows,) = grown((used_rows(self._covers[name]),), 4)  # with those that enlarging reads
         generated, photo, pure = self._generated[:, rows], self._photo[:, rows], self._pure[name][rows]
         gain = float(self.tones[name].gain.mean().clip(LEAST_GAIN, MOST_GAIN))
         fine, *coarse = _bands(generated, gain * photo, pure, SKY_BANDS if name == "sky" else BANDS)

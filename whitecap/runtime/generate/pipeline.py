@@ -27,9 +27,9 @@ from whitecap.runtime.diffusion.plans import Schedule
 from whitecap.runtime.diffusion.text import TEXT_TOKENIZER, Tokenizer, embed
 from whitecap.runtime.diffusion.vae import NotFiniteError, decode, to_photo
 from whitecap.runtime.generate.bank import Bank, collect_bank
-from whitecap.runtime.generate.composite import Composite, is_small, split_mask
+from whitecap.runtime.generate.composite import Composite, split_mask
 from whitecap.runtime.generate.condition import paint_condition
-from whitecap.runtime.generate.full_size import MOST_KINDS, FullSizeComposite, as_kind
+from whitecap.runtime.generate.full_size import MOST_KINDS, FullSizeComposite, as_kind, drawable
 from whitecap.runtime.generate.lighting import Look
 from whitecap.runtime.generate.placement import paste_water, place_objects
 from whitecap.runtime.generate.prompts import check_longest_prompt, check_prompt_words, prompt_for
@@ -116,10 +116,7 @@ class MarinePipeline:
         source: Seascape | Composite
         if self._recipe.composite and request.photo is not None:
             source = Seascape(mask, instances_in(request.source, mask, classes), classes, self._recipe.waters)
-            drawn = classes.where(mask, *DRAWN_ROLES)
-            for part in (one.part for one in source.instances):
-                if is_small(part, Size.of(mask), letterbox.inner, self._recipe.small_width):
-                    drawn[part.box] &= ~part.own
+            drawn = drawable(source, letterbox.inner, self._recipe.small_width)
         else:
             source = split_mask(mask, request.photo, classes, letterbox.inner, self._recipe.small_width)
             drawn = source.drawn
@@ -152,11 +149,9 @@ class MarinePipeline:
         source = Size.of(request.mask)
         canvas = self.size_for(source)
         may_stretch = request.photo is None and stretch(source, canvas) <= MOST_STRETCH
-        return (
-            Letterbox(canvas, canvas)
-            if may_stretch or not self._recipe.composite
-            else Letterbox.fitting(source, canvas)
-        )
+        if may_stretch or not self._recipe.composite:
+            return Letterbox(canvas, canvas)
+        return Letterbox.fitting(source, canvas)
 
     def _conditioning(self, prepared: PreparedMask, attempt: int) -> Conditioning:
         seed = prepared.request.seed(attempt)

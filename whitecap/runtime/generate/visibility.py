@@ -30,7 +30,7 @@ def is_visible(photo: Photo, part: Part, background: Region) -> bool:
 
 
 def _differences(photo: Photo, part: Part, background: Region) -> tuple[Floats, Floats]:
-    """(pixels, 3), for the part and for the background around it: from the background's mean colour in that row."""
+    """How each pixel differs from the background's mean in its row: (pixels, 3) for the part, and around it."""
     thickness = part.thickness()
     rows, columns = grown(part.box, max(round(2 * thickness), 8))
     height, width = background.shape
