@@ -256,14 +256,15 @@ def test_water_is_pasted_only_on_water_in_its_colour_and_changes_no_label(make):
 
 def test_a_placed_object_is_no_sharper_than_its_new_photo():
     mask, striped = harbour(), photo_of(harbour())
-    striped[BOAT][:, ::2] = 250
+    striped[BOAT][:, np.arange(80) % 6 < 3] = 250
     dataset = package.Dataset([package.Source("a", mask, striped)], LARS)
     objects = collect_bank(dataset, LARS, MARINE.waters, silent).objects[:1]
     steps = []
     for photo in (photo_of(mask), ndimage.gaussian_filter(photo_of(mask), (2, 2, 0))):
         seascape = Seascape(mask, [], LARS, MARINE.waters)
         pasted, placed = place_objects(photo, seascape, objects, 9, np.random.default_rng(0))
-        steps.append(np.mean([np.abs(np.diff(pasted[one.part.box][..., 1].astype(int))).max() for one in placed]))
+        insides = [pasted[one.part.box][2:-2, 3:-3, 1].astype(int) for one in placed]
+        steps.append(np.concatenate([np.abs(np.diff(inside)).ravel() for inside in insides]).mean())
     assert steps[1] < 0.8 * steps[0]
 
 

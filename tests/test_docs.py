@@ -115,7 +115,8 @@ def test_the_examples_in_output(folder):
 
 
 def test_the_examples_in_generate(folder):
-    assert re.search(r"fog +40% +", run_commands("generate.md")[0])
+    (printed,) = run_commands("generate.md", lambda words: words.append("--no-filter"))  # one step draws no sea
+    assert re.search(r"fog +40% +", printed)
     (draw,) = blocks("generate.md", "python")
     drawn = eval(draw, {"numpy": np, "seed": 5, "step": 0, "role": 0, "shape": (4, 2)})
     assert np.array_equal(drawn, normal(5, 0, NoiseStream.LATENT, (4, 2)))

@@ -127,7 +127,7 @@ def test_tensorrt_makes_the_cpus_images(on_cpu, gpu, built, dataset):
 def test_int8_engines_with_pooled_keys_take_the_others_place(gpu, built, dataset, tmp_path):
     printed = whitecap("build", built, *TARGET, "--int8")
     assert ("unet_up.int8" in printed, "vae_decoder.int8" in printed) == (True, False)
-    run = "run", built, dataset, *QUICK, "--steps", 4, "--limit", 1, "-o"
+    run = "run", built, dataset, *QUICK, "--recipe", "marine-paper", "--steps", 4, "--limit", 1, "-o"
     whitecap(*run, tmp_path / "int8", "--plan", "exact+pooled+int8")
     whitecap(*run, tmp_path / "fp32", "--plan", "exact+pooled", "--engine", "cpu")
     assert 30 < psnr(*(read(next(tmp_path.glob(f"{name}/images/*"))) for name in ("int8", "fp32"))) < 50

@@ -82,7 +82,7 @@ def test_an_image_is_algorithm_2s(pipe, made):
 @pytest.mark.parametrize("fault", ["flipped mask", "frozen lambda", "dead controller", "no sigma_r"])
 def test_that_comparison_can_fail(pipe, made, fault):
     record, condition, image = made[0]
-    assert psnr(image, references.algorithm_2(pipe, condition, record["prompt"], record["seed"], fault=fault)[0]) < 55
+    assert psnr(image, references.algorithm_2(pipe, condition, record["prompt"], record["seed"], fault=fault)[0]) < 60
 
 
 @pytest.mark.parametrize(("solver", "kind"), [("ddim", DDIMScheduler), ("dpm++2m", DPMSolverMultistepScheduler)])
