@@ -15,18 +15,22 @@ from scipy import ndimage
 
 import whitecap
 from benchmarks.common import print_table
-from benchmarks.trainings import OBSTACLE, WATER, Figures, each_once, indices_of, pairs_of, samples_of
+from benchmarks.trainings import BACKBONE, CLASSES, OBSTACLE, WATER, each_once, samples_of
 from support.bundles import WORK
-from support.data import lars
-from support.segmenter import Pair, Segmenter, augmented, train
+from support.data import lars_fold
 from whitecap.arrays import Photo, Region, Size
 from whitecap.datasets.records import read_records
+from whitecap.evaluation.classical import augmented
+from whitecap.evaluation.pairs import Pair, items_of
 from whitecap.evaluation.statistics import Estimate
 from whitecap.imaging.regions import Part, centre_of, connected_parts
 from whitecap.imaging.resize import resize_photo
 from whitecap.recipes.schema import SMALL_WIDTH
-from whitecap.runtime.checks.reference import folds_of
+from whitecap.runtime.checks.comparison import class_indices
 from whitecap.runtime.generate.composite import split_mask
+from whitecap.training.deeplab import backbone_weights
+from whitecap.training.loop import Checkpoints
+from whitecap.training.segmenter import TrainedSegmenter, train_segmenter
 
 ARMS = ("real pairs", "samples", "0.2.0's pasting, enlarged")
 SIDE = 128  # pixels of a crop
@@ -34,16 +38,12 @@ STEPS, BATCH, SEEDS, VARIANTS = 400, 12, 3, 4
 TEST_CROPS = 300
 
 
-def half(number: int) -> whitecap.Dataset:
-    everything = lars()
-    halves = [fold % 2 for fold in folds_of([source.name for source in everything.sources], 10)]
-    return replace(
-        everything, sources=[one for one, own in zip(everything.sources, halves, strict=True) if own == number]
-    )
+def pairs_of(dataset: whitecap.Dataset) -> list[Pair]:
+    return [item.read(CLASSES, 4096) for item in items_of(dataset, len(dataset.sources), "the dataset")]
 
 
 def make_samples(number: int) -> None:
-    real = half(number)
+    real = lars_fold(number)
     samples_of(real, f"shortcuts-{number}", count=VARIANTS, filter=False)
     masks = replace(real, sources=[replace(source, photo=None) for source in real.sources])
     samples_of(masks, f"shortcuts-{number}-paper", count=VARIANTS, recipe="marine-paper", filter=False)
@@ -51,7 +51,7 @@ def make_samples(number: int) -> None:
 
 def training_pairs(arm: str, number: int) -> list[Pair]:
     if arm == "real pairs":
-        return pairs_of(half(number))
+        return pairs_of(lars_fold(number))
     if arm == "samples":
         return pairs_of(whitecap.Dataset.open(WORK / f"samples/shortcuts-{number}"))
     return list(enlarged_pastes(number))
@@ -59,13 +59,14 @@ def training_pairs(arm: str, number: int) -> list[Pair]:
 
 def enlarged_pastes(number: int) -> Iterator[Pair]:
     """The generated picture is enlarged, and the photo's small objects are pasted on it with only a gain."""
-    real, folder = half(number), WORK / f"samples/shortcuts-{number}-paper"
+    real, folder = lars_fold(number), WORK / f"samples/shortcuts-{number}-paper"
     sources = {source.name: source for source in real.sources}
     for record in read_records(folder):
         mask, photo = real.read_mask(sources[record["source"]]), real.read_photo(sources[record["source"]])
         generated = resize_photo(np.asarray(Image.open(folder / record["image"])), Size.of(mask))
         composed = split_mask(mask, photo, real.ready_classes(), Size.of(mask), SMALL_WIDTH).compose(generated)
-        yield Image.fromarray(composed.image), Image.fromarray(indices_of(composed.label, real.ready_classes()))
+        label = class_indices(composed.label, real.ready_classes(), CLASSES)
+        yield Pair(Image.fromarray(composed.image), Image.fromarray(label))
 
 
 def small_obstacles(pair: Pair) -> list[Part]:
@@ -73,9 +74,9 @@ def small_obstacles(pair: Pair) -> list[Part]:
     return [part for part in parts if part.own.sum() >= 25 and max(part.own.shape) < SIDE * 3 // 4]
 
 
-def is_found(model: Segmenter, photo: Image.Image, part: Part) -> bool:
+def is_found(model: TrainedSegmenter, photo: Image.Image, part: Part) -> bool:
     top, left = np.clip(np.array(centre_of(part.box)) - SIDE / 2, 0, np.array(photo.size[::-1]) - SIDE).astype(int)
-    (seen,) = model.probabilities([np.asarray(photo.crop((left, top, left + SIDE, top + SIDE)))]).argmax(1)
+    seen = model.probabilities(photo.crop((left, top, left + SIDE, top + SIDE))).argmax(0)
     return (seen[part.within((slice(top, top + SIDE), slice(left, left + SIDE)))] == OBSTACLE).mean() >= 0.5
 
 
@@ -99,11 +100,11 @@ def blob(rng: np.random.Generator) -> Region:
     return np.asarray(outline)
 
 
-def trained_and_tested(arm_index: int, number: int, seed: int) -> Figures:
+def trained_and_tested(arm_index: int, number: int, seed: int) -> dict[str, float]:
     pairs = training_pairs(ARMS[arm_index], number)
     centres = [(pair, np.array(centre_of(part.box)[::-1])) for pair in pairs for part in small_obstacles(pair)]
 
-    def draw(rng: np.random.Generator, row: int) -> tuple[Photo, np.ndarray]:
+    def crop_for(row: int, rng: np.random.Generator) -> Pair:
         """A third of the crops are near a small obstacle, as too few would be by chance."""
         if row % 3 == 0:
             pair, centre = centres[rng.integers(len(centres))]
@@ -113,8 +114,12 @@ def trained_and_tested(arm_index: int, number: int, seed: int) -> Figures:
             centre = rng.uniform(SIDE / 2, np.array(pair[0].size) - SIDE / 2)
         return augmented(pair, centre, np.exp(rng.uniform(-0.3, 0.3)), Size(SIDE, SIDE), rng)
 
-    model = train(draw, STEPS, BATCH, seed)
-    test, rng = pairs_of(half(1 - number)), np.random.default_rng(0)
+    def draw(rng: np.random.Generator) -> list[Pair]:
+        return [crop_for(row, rng) for row in range(BATCH)]
+
+    checkpoints = Checkpoints(WORK / f"results/shortcuts/{arm_index}-{number}-{seed}.pt", STEPS, {})
+    model = train_segmenter(draw, len(CLASSES), backbone_weights(BACKBONE), STEPS, seed, checkpoints)
+    test, rng = pairs_of(lars_fold(1 - number)), np.random.default_rng(0)
     crops = water_crops(test, rng)
     blobs = [blob(rng) for _ in crops]
     cases: dict[str, list[Photo]] = {
@@ -131,7 +136,7 @@ def trained_and_tested(arm_index: int, number: int, seed: int) -> Figures:
         cases["a sharp patch"].append(np.where(own[..., None], crop, soft))
     figures = {}
     for case, photos in cases.items():
-        seen = model.probabilities(photos).argmax(1) == OBSTACLE
+        seen = [model.probabilities(Image.fromarray(photo)).argmax(0) == OBSTACLE for photo in photos]
         figures[case] = 100 * float(np.mean([one[own].mean() >= 0.25 for one, own in zip(seen, blobs, strict=True)]))
     found = [is_found(model, pair[0], part) for pair in test for part in small_obstacles(pair)]
     return figures | {"small obstacles found": 100 * float(np.mean(found))}

@@ -1,5 +1,7 @@
 """The real datasets beside the checkout."""
 
+import re
+from dataclasses import replace
 from pathlib import Path
 
 import whitecap
@@ -14,6 +16,15 @@ def is_held_out(stem: str) -> bool:
 
 def lars() -> whitecap.Dataset:
     return whitecap.Dataset.open(DATA / "lars/val")
+
+
+def lars_fold(number: int) -> whitecap.Dataset:
+    """Every second recording. The clips of one video count as one."""
+    everything = lars()
+    recordings = [re.sub(r"(?<=yt\d{3}).*|_\d+$", "", source.photo.stem) for source in everything.sources]
+    own = set(list(dict.fromkeys(recordings))[number::2])
+    sources = [source for source, one in zip(everything.sources, recordings, strict=True) if one in own]
+    return replace(everything, sources=sources)
 
 
 def held_out_mastr() -> tuple[whitecap.Dataset, whitecap.Dataset]:

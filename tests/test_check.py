@@ -6,7 +6,6 @@ import shutil
 
 import numpy as np
 import pytest
-from PIL import Image
 from scipy.special import logit
 
 import whitecap as package
@@ -21,7 +20,6 @@ from support.tools import (
     seascape,
     warnings_of,
     whitecap,
-    write,
 )
 from whitecap.arrays import Size
 from whitecap.bundle.engines import open_networks, profiles
@@ -259,19 +257,3 @@ def test_rare_classes_and_small_obstacles_come_first():
     sources = sources_with([7], 10)
     sources[4].mask[58:61, 20:23] = 0
     assert [one.source.name for one in most_useful_first(stats_of(sources), 1 / 16)][:3] == ["007", "004", "000"]
-
-
-def test_evaluate_compares_training_sets_and_refuses_leaks(starter_bundle, real_pairs, data, tmp_path):
-    whitecap("run", starter_bundle, real_pairs, "-o", tmp_path / "out", "--limit", 3, "--steps", 4, "--no-filter")
-    write(tmp_path / "test/classes.csv", "id,name\n0,Obstacles\n1,Water\n2,Sky\n255,void")
-    for source in package.Dataset.open(data / "lars/val").sources[:3]:
-        save(tmp_path / f"test/images/{source.photo.name}", Image.open(source.photo))
-        save(tmp_path / f"test/masks/{source.mask.name}", Image.open(source.mask))
-    command = ["evaluate", starter_bundle, "--generated", tmp_path / "out", "--pairs", 3, "--seeds", 2]
-    printed = whitecap(*command, "--train", real_pairs, "--test", tmp_path / "test")
-    rows = {line[:24].strip(): line[24:].split() for line in printed.splitlines()}
-    assert all(float(mean) > 80 for mean in rows["IoU water"][::3])
-    assert len(rows["obstacle recall"]) >= 3
-    assert all(words in printed for words in ("real only", "+ classical", "water-edge RMSE", "This is a proxy"))
-    assert "3 test frames" in refusal(*command, "--train", tmp_path / "test", "--test", data / "mastr1325-layout")
-    assert "sources of --train" in refusal(*command, "--train", tmp_path / "test", "--test", tmp_path / "test")

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Annotated, Any, Literal
 
 from whitecap.arguments import INSTANCE, checks_arguments
@@ -21,12 +22,14 @@ from whitecap.datasets.merging import merge_shards
 from whitecap.engines.graph import Precision
 from whitecap.errors import Finding, WhitecapError
 from whitecap.evaluation.check import Check
-from whitecap.evaluation.experiment import MOST_TEST_PAIRS, POOL, Evaluation, Pairs, refuse_leaks, run_experiment
+from whitecap.evaluation.experiment import Trainer, run_experiment
+from whitecap.evaluation.probe import ProbeTrainer
+from whitecap.evaluation.result import Evaluation
 from whitecap.evaluation.tuner import Tuner
 from whitecap.files import write_whole
 from whitecap.progress import Progress, silent
 from whitecap.recipes import for_starter, load_recipe, revise
-from whitecap.recipes.schema import GenerateRecipe, Models, Recipe
+from whitecap.recipes.schema import WATERS, GenerateRecipe, Models, Recipe
 from whitecap.report.page import write_report
 from whitecap.report.previews import merge_previews
 from whitecap.runtime.diffusion.plans import Plan, plan_named
@@ -43,6 +46,7 @@ RecipeLike = Where | Mapping[str, Any]  # a built-in name, a TOML file, or what 
 SizeLike = str | tuple[int, int]  # "512x384", or (width, height)
 Duration = str | float  # "30m", or seconds
 EngineName = Literal["auto", "tensorrt", "cuda", "cpu"]
+USUAL_PAIRS = {"probe": 40, "deeplabv3plus": 2000}
 
 
 @checks_arguments
@@ -162,6 +166,7 @@ def run(
     images: Where | None = None,
     masks: Where | None = None,
     split: str | None = None,
+    frames: Where | None = None,
     reference: DatasetLike | None = None,
     count: int = 1,
     limit: int | None = None,
@@ -200,6 +205,7 @@ def run(
         size=size,
         recipe=recipe,
         weather=weather,
+        frames=None if frames is None else Path(frames),
         shard=shard,
         layout=layout,
         filter=filter,
@@ -283,32 +289,69 @@ def check(
 
 @checks_arguments
 def evaluate(
-    bundle: BundleLike,
-    train: DatasetLike,
-    generated: Sequence[Where],
-    test: DatasetLike,
+    bundle: BundleLike | None = None,
+    train: DatasetLike | None = None,
+    generated: Sequence[Where] = (),
+    test: DatasetLike | None = None,
+    out: Where | None = None,
     *,
+    segmenter: Literal["probe", "deeplabv3plus"] = "probe",
+    model: Where | None = None,
     classes: Classes | None = None,
-    pairs: int = 40,
+    pairs: int | None = None,
     seeds: int = 5,
+    steps: int = 300,
+    width: int = 640,
+    backbone: Where = "timm/resnet18.a1_in1k",
     engine: EngineName = "auto",
     progress: Progress = silent,
 ) -> Evaluation:
-    """Train a proxy segmenter with and without each of the `generated` output folders, and test it."""
-    if pairs < 1 or seeds < 2:
-        raise WhitecapError("An evaluation needs at least one pair, and two seeds for its intervals.")
-    opened = _bundle(bundle)
-    if not opened.manifest.models.checker:
-        raise WhitecapError(f"{opened.folder} has no checker, whose features an evaluation uses. Export it with one.")
-    train = _dataset(train, classes).real()
-    test = _dataset(test, classes, default_split="all").real()
-    refuse_leaks(train, [Path(folder) for folder in generated], test)
-    real = Pairs.of(train, POOL * pairs, "--train")
-    held_out = Pairs.of(test, MOST_TEST_PAIRS, "--test")
-    added = {str(folder): Pairs.of(Dataset.open(folder), POOL * pairs, str(folder)) for folder in generated}
-    networks = open_networks(opened, engine)
-    build_missing(opened, networks, opened.default_sizes, 1, progress)
-    return run_experiment(networks, real, added, held_out, opened.manifest.recipe.waters, pairs, seeds, progress)
+    """Train a segmenter with and without each of the `generated` output folders, and test it. Or test `model`.
+
+    `out` gets the page, the checkpoints and the trained models.
+    """
+    if test is None:
+        raise WhitecapError("Name the pairs to test on with --test.")
+    if not 128 <= width <= 4096:
+        raise WhitecapError(f"--width must be from 128 to 4096, not {width}.")
+    opened = _bundle(bundle) if bundle else None
+    waters = opened.manifest.recipe.waters if opened else WATERS
+    folder = None if out is None else Path(out)
+    if model:
+        if train or generated:
+            raise WhitecapError("--model is tested as it is, so leave out --train and --generated. --test may be OUT.")
+        _require("evaluate --model", "cpu", "onnxruntime")
+        from whitecap.evaluation.own_model import score_model
+
+        test_folder = None if isinstance(test, Dataset) else Path(test)
+        tested = _dataset(test, classes, default_split="all")
+        return score_model(Path(model), tested, test_folder, waters, width, folder, progress)
+
+    if train is None or not generated:
+        raise WhitecapError("Name --train and --generated to compare training sets, or --model to test your own.")
+    pairs = USUAL_PAIRS[segmenter] if pairs is None else pairs
+    if min(pairs, steps) < 1 or seeds < 2:
+        raise WhitecapError("An evaluation needs at least one pair, one step, and two seeds for its intervals.")
+    if segmenter == "deeplabv3plus":
+        _require_torch("evaluate --segmenter deeplabv3plus")
+    elif opened is None or not opened.manifest.models.checker:
+        raise WhitecapError("The probe needs a bundle with a checker. Name one, or pass --segmenter deeplabv3plus.")
+
+    with TemporaryDirectory() as scratch:
+
+        def new_trainer(names: Sequence[str], size: Size) -> Trainer:
+            if segmenter == "probe" and opened:
+                networks = open_networks(opened, engine)
+                build_missing(opened, networks, opened.default_sizes, 1, progress)
+                return ProbeTrainer(networks, names)
+            from whitecap.training.trainer import DeepLabTrainer
+
+            return DeepLabTrainer(names, size, steps, str(backbone), folder or Path(scratch))
+
+        real = _dataset(train, classes).real()
+        tested = _dataset(test, classes, default_split="all").real()
+        folders = [Path(one) for one in generated]
+        return run_experiment(new_trainer, real, folders, tested, waters, pairs, seeds, width, folder, progress)
 
 
 def _bundle(bundle: Where | Bundle) -> Bundle:
@@ -350,8 +393,12 @@ def _models(recipe: Recipe, **given: Where | bool | None) -> Models:
 
 
 def _require_torch(command: str) -> None:
-    if missing := [name for name in ("torch", "diffusers", "onnxscript", "onnxruntime") if not find_spec(name)]:
-        raise WhitecapError(f'`{command}` needs {", ".join(missing)}. Install them with: pip install ".[export,cpu]"')
+    _require(command, "export,cpu", "torch", "diffusers", "onnxscript", "onnxruntime")
+
+
+def _require(command: str, extras: str, *packages: str) -> None:
+    if missing := [name for name in packages if not find_spec(name)]:
+        raise WhitecapError(f'`{command}` needs {", ".join(missing)}. Install them with: pip install ".[{extras}]"')
 
 
 def _bytes(text: str) -> int:

@@ -97,6 +97,7 @@ def build(**options: Any) -> None:
 @click.argument("bundle")
 @dataset_options
 @click.option("-o", "--out", required=True, metavar="FOLDER", help="New, empty, or a run to resume.")
+@click.option("--frames", metavar="FOLDER", help="Unlabelled photos of the site. Half the samples come from them.")
 @click.option("--reference", metavar="REAL", help="Real pairs to fit the check on. Default: the dataset.")
 @click.option("--count", default=1, help="Variants of each source.")
 @click.option("--limit", type=int, help="Use only this many sources.")
@@ -208,20 +209,35 @@ def check(as_json: bool, **options: Any) -> None:
 
 
 @main.command()
-@click.argument("bundle")
-@click.option("--train", required=True, metavar="REAL", help="The real training set.")
-@click.option("--generated", required=True, multiple=True, metavar="OUT", help="A run's output. Repeat for several.")
+@click.argument("bundle", required=False)
+@click.option("--train", metavar="REAL", help="The real training set.")
+@click.option("--generated", multiple=True, metavar="OUT", help="A run's output. Repeat for several.")
 @click.option("--test", required=True, metavar="REAL", help="Real pairs of other recordings.")
+@click.option("--segmenter", type=click.Choice(["probe", "deeplabv3plus"]), default="probe", help="What is trained.")
+@click.option("--model", metavar="FILE.onnx", help="Test your own segmenter, and train none. --test may be OUT.")
+@click.option("-o", "--out", default="whitecap-evaluation", metavar="FOLDER", help="For the page and the models.")
+@click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 @click.option("--classes", metavar="FILE|NAME", help="The class table of --train and --test, if they have none.")
-@click.option("--pairs", default=40, help="Real pairs in each training, and as many added ones.")
+@click.option("--pairs", type=int, help="Real pairs in each training. Default: 40 for the probe, or else 2000.")
 @click.option("--seeds", default=5, help="Trainings of each kind.")
+@click.option("--steps", default=300, help="Of each training of deeplabv3plus.")
+@click.option("--width", default=640, help="Wider test frames are reduced to this many pixels.")
+@click.option("--backbone", default="timm/resnet18.a1_in1k", metavar="M", help="A Hub id or a folder.")
 @engine_option
-def evaluate(**options: Any) -> None:
-    """Measure, with a proxy segmenter, whether generated data helps."""
+def evaluate(as_json: bool, **options: Any) -> None:
+    """Measure whether generated data helps a segmenter, or where your own fails. Only the probe needs BUNDLE."""
     with progress_display() as progress:
         evaluation = whitecap.evaluate(**options, progress=progress)
+    if as_json:
+        click.echo(evaluation.as_json())
+        return
     results.show_evaluation(evaluation)
-    finish("Evaluated")
+    following = []
+    if options["model"]:
+        weakest = evaluation.weakest_weathers()
+        following = ["run", options["bundle"] or "BUNDLE", "DATASET", "-o", "more", "--frames", "FOLDER"]
+        following += ["--weather", ",".join(f"{name}=0.3" for name in weakest)] if weakest else []
+    finish(f"Evaluated, with the worst frames in {evaluation.page},", *following)
 
 
 @main.command()

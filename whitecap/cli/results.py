@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from whitecap.bundle.manifest import Bundle
     from whitecap.datasets.inspection import Inspection
     from whitecap.evaluation.check import Check, Score
-    from whitecap.evaluation.experiment import Evaluation
+    from whitecap.evaluation.result import Evaluation
     from whitecap.runtime.job.forecast import Forecast
     from whitecap.runtime.job.run import Run
     from whitecap.runtime.job.tuning import Tuning
@@ -99,7 +99,7 @@ def show_run(run: Run) -> None:
         say(f"The dataset has no '{one.name}' class, so the output adds it as id {one.id}.")
     if run.classes[run.classes.ignore_id].is_background:
         say("The class table gives background the role ignore, so doubtful pixels get its id. Do not train on it.")
-    for note in run.dataset.notes:
+    for note in (*run.dataset.notes, *(run.queue.frames.notes() if run.queue.frames else ())):
         say(note)
     if summary.objects:
         say(f"Objects: {', '.join(f'{count} {fate}' for fate, count in summary.objects.items())}.")
@@ -155,15 +155,14 @@ def show_check(check: Check, scores: list[Score]) -> None:
 
 
 def show_evaluation(evaluation: Evaluation) -> None:
-    arms = evaluation.results
-    metrics = next(iter(arms.values()))
-    table(["", *arms], [(metric, *(f"{arm[metric]:.1f}" for arm in arms.values())) for metric in metrics])
-    say(
-        f"Each training had {evaluation.real_pairs} real pairs and {evaluation.added_pairs} added ones, and was tested "
-        f"on {evaluation.test_pairs}. Intervals are 95%, over {evaluation.seeds} seeds. RMSE is in pixels of 518x392."
-    )
-    say("This is a proxy: a light head on frozen features. The check shares them, which favours checked sets.")
-    say(f"Engine: {evaluation.engine}.")
+    for headings, *rows in evaluation.tables():
+        table(headings, rows)
+    for sentence in evaluation.method:
+        say(sentence)
+    for arm, path in evaluation.models.items():
+        say(f"The first seed's model for '{arm}' is {path}")
+    for sentence in evaluation.verdict:
+        say(sentence)
 
 
 def show_forecast(forecast: Forecast, run: Run) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from whitecap.arrays import Mask, Photo
+from whitecap.arrays import Mask, Photo, Size
 from whitecap.datasets.classes import ROLES, ClassTable
 from whitecap.datasets.discovery import discover, table_and_origin
 from whitecap.datasets.encodings import decide_encoding
@@ -114,10 +114,13 @@ class Dataset:
         encoding = Encoding("ids") if _is_array_of_ids(source) else self.encoding
         return fitted_to_photo(encoding.decode(file, table, ready.ignore_id), file.orientation, source)
 
-    def read_photo(self, source: Source) -> Photo | None:
+    def read_photo(self, source: Source, at_least: Size | None = None) -> Photo | None:
+        """With `at_least`, a JPEG may come smaller, in a fraction of the time."""
         if source.photo is None:
             return None
         with opened(source.photo) as image:
+            if at_least:
+                image.draft(None, at_least)
             deep = deep_pixels(image, source.photo)
             if deep is None:
                 return np.asarray(upright(image) if image.mode == "RGB" else upright(image).convert("RGB"))

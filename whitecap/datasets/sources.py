@@ -28,6 +28,19 @@ class Drawing(Protocol):
         """What it is drawn from."""
 
 
+class Unlabelled:
+    """In place of a frame's mask."""
+
+    def draw(self, table: ClassTable) -> Mask:
+        raise WhitecapError("A frame has no label.")
+
+    def read_bytes(self) -> bytes:
+        return b""
+
+
+UNLABELLED = Unlabelled()
+
+
 @dataclass(frozen=True, slots=True)
 class Source:
     """`name` identifies it in records and seeds. Arrays are (H, W) ids and (H, W, 3) RGB bytes."""
@@ -48,6 +61,10 @@ class Source:
             object.__setattr__(self, "mask", Path(self.mask))
         if isinstance(self.photo, str):
             object.__setattr__(self, "photo", Path(self.photo))
+
+    @property
+    def is_frame(self) -> bool:
+        return isinstance(self.mask, Unlabelled)
 
     def digest(self) -> str:
         """The mask's and the photo's, with a dash between."""

@@ -16,12 +16,20 @@ def planes_of(photo: Photo) -> Floats:
     return photo.transpose(2, 0, 1).astype(np.float32, order="C")
 
 
+def photo_of(planes: Floats) -> Photo:
+    return np.dstack(list((planes + np.float32(0.5)).clip(0, 255).astype(np.uint8)))
+
+
 def size_of(planes: Floats) -> Size:
     return Size(planes.shape[2], planes.shape[1])
 
 
 def coarser(size: Size, factor: float) -> Size:
     return Size(*(max(round(side / factor), 1) for side in size))
+
+
+def no_wider(size: Size, width: int) -> Size:
+    return coarser(size, max(size.width / width, 1))
 
 
 def mean_over(planes: Floats, region: Region) -> Floats:

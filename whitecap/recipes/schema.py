@@ -90,6 +90,7 @@ class CompositeSettings(Section):
     photo_water: Share
     placed_objects: float = Field(ge=0, le=20)
     water_patches: float = Field(ge=0, le=100)
+    frame_share: float = Field(gt=0, le=0.95)
 
 
 class WeatherSettings(Section):

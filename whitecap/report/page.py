@@ -13,6 +13,7 @@ from whitecap.datasets.summary import Summary
 from whitecap.files import write_whole
 from whitecap.report.previews import overlay_colours, read_previews
 
+TEMPLATES = jinja2.Environment(loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True)
 REPORT_FILE = "report.html"
 MOST_ROWS = 20_000  # in the table of samples; the totals count every one
 MOST_TRACES = 500
@@ -36,8 +37,7 @@ def write_report(folder: Path) -> None:
     run = read_run(folder)
     table = parse_classes(run["settings"]["classes"])
     colours = {table[class_id].name: f"#{bytes(colour).hex()}" for class_id, colour in overlay_colours(table).items()}
-    template = jinja2.Template(Path(__file__).with_name("page.html").read_text("utf-8"), autoescape=True)
-    page = template.render(
+    page = TEMPLATES.get_template("page.html").render(
         run=run,
         summary=summary,
         colours=colours,

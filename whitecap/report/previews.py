@@ -55,8 +55,13 @@ class Previews:
         size = Size(WIDTH, min(max(round(WIDTH * image.shape[0] / image.shape[1]), 1), 2 * WIDTH))
         result, label = _shrunk(image, size), self._colours[resize_mask(mask, size)]
         panels = [label if source is None else _shrunk(source, size), result, result // 2 + label // 2]
-        Image.fromarray(np.hstack(panels)).save(jpeg := io.BytesIO(), "JPEG", quality=80)
-        return b64encode(jpeg.getvalue()).decode()
+        return as_jpeg(np.hstack(panels))
+
+
+def as_jpeg(photo: Photo) -> str:
+    """In base 64, for a page."""
+    Image.fromarray(photo).save(jpeg := io.BytesIO(), "JPEG", quality=80)
+    return b64encode(jpeg.getvalue()).decode()
 
 
 def read_previews(folder: Path) -> Iterator[Record]:

@@ -67,7 +67,8 @@ def train(
         for loss in losses(wrapped, step):
             accelerator.backward(loss)
         norm = accelerator.clip_grad_norm_(wrapped.parameters(), 1.0)
-        optimiser.param_groups[0]["lr"] = schedule.rate(step)
+        for group in optimiser.param_groups:
+            group["lr"] = schedule.rate(step) * group.get("rate_share", 1)
         if accelerator.scaler or norm.isfinite():  # fp16's scaler skips such a step by itself
             optimiser.step()
         elif step == 1:

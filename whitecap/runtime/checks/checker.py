@@ -17,7 +17,7 @@ from whitecap.imaging.resize import resize_region
 from whitecap.progress import Progress, silent, when_slow
 from whitecap.recipes.schema import Recipe
 from whitecap.runtime.checks.calibration import cached_head
-from whitecap.runtime.checks.comparison import Comparison, Label, compare
+from whitecap.runtime.checks.comparison import Comparison, Label, Prediction, compare
 from whitecap.runtime.checks.judges import Judge, WordJudge
 from whitecap.runtime.checks.reference import FEWEST_PAIRS, choose_reference
 from whitecap.runtime.checks.segmenters import Filter
@@ -104,6 +104,11 @@ class Checker:
         if self._reference and self.head_classes:
             self._networks.load([CHECKER])
             self._judges.insert(0, cached_head(self._networks, self._reference, progress))
+
+    def predict(self, picture: Image.Image) -> Prediction:
+        """The head's, for the whole picture. Its classes are `head_classes`."""
+        assert self.head_classes
+        return self._judges[0].predictor(self._networks, picture).whole()
 
     def check(self, image: Photo, mask: Mask, changed: Region) -> CheckResult:
         picture = Image.fromarray(image)

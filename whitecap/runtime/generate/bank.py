@@ -42,6 +42,7 @@ class CutOut:
     class_id: int
     depth: float  # of its waterline below the horizon, in the picture's pixels
     light: Floats  # (3,), the mean colour of its photo
+    photo_width: int
     source: str
 
 
@@ -118,7 +119,8 @@ def _cut_out(photo: Photo, seascape: Seascape, part: Part, source: str) -> CutOu
     class_id = int(seascape.mask[part.box][part.own][0])
     picture = Image.fromarray(np.dstack([photo[part.box], part.own * np.uint8(255)]))
     picture.thumbnail((MOST_SIDE, MOST_SIDE), Image.Resampling.LANCZOS)
-    return CutOut(picture, class_id, _depth(part, seascape) * picture.width / part.width, light_of(photo), source)
+    depth = _depth(part, seascape) * picture.width / part.width
+    return CutOut(picture, class_id, depth, light_of(photo), photo.shape[1], source)
 
 
 def _on_open_water(outline: Region, water: Region, rng: np.random.Generator) -> Part | None:

@@ -13,7 +13,7 @@ from PIL import Image, ImageFilter
 from scipy import ndimage
 
 from whitecap.arrays import Floats, Photo, Region, Size
-from whitecap.imaging.fields import coarser, local_means, mean_over, planes_of, smoothed
+from whitecap.imaging.fields import coarser, local_means, mean_over, no_wider, planes_of, smoothed
 from whitecap.imaging.layers import Layer, paint_layers
 from whitecap.imaging.regions import eroded, grown, used_rows
 from whitecap.imaging.resize import enlarged, resize_photo
@@ -96,7 +96,7 @@ class Scene:
         self._haze = look.haze
         self._horizon = horizon / len(photo)
         self._size = size = min(Size.of(generated), Size.of(photo))
-        self._field_size = coarser(size, max(size.width / FIELD_WIDTH, 1))
+        self._field_size = no_wider(size, FIELD_WIDTH)
         self._generated = planes_of(resize_photo(generated, size))
         self._photo = planes_of(np.asarray(Image.fromarray(photo).resize(size, Image.Resampling.BILINEAR)))
         self._covers = {name: _cover(region, size) for name, region in self._regions.items() if region.any()}
@@ -167,7 +167,7 @@ class Scene:
 
     def _add_reflections(self) -> None:
         """Below a real obstacle, the water is the photo's own under the new light. That holds its true reflection."""
-        size = coarser(self._size, max(self._size.width / (3 * FIELD_WIDTH), 1))
+        size = no_wider(self._size, 3 * FIELD_WIDTH)
         is_real = enlarged(self._covers["real"][None], size)[0] > 0.5
         (weight,) = enlarged(mirrored(is_real)[None], self._size)
         clear = self._pure["surface"] & (weight < 0.5)

@@ -29,6 +29,7 @@ from whitecap.runtime.diffusion.vae import NotFiniteError, decode, to_photo
 from whitecap.runtime.generate.bank import Bank, collect_bank
 from whitecap.runtime.generate.composite import Composite, split_mask
 from whitecap.runtime.generate.condition import paint_condition
+from whitecap.runtime.generate.frame_painting import painted_over
 from whitecap.runtime.generate.full_size import MOST_KINDS, FullSizeComposite, as_kind, drawable
 from whitecap.runtime.generate.lighting import Look
 from whitecap.runtime.generate.placement import paste_water, place_objects
@@ -175,6 +176,8 @@ class MarinePipeline:
         has_real_obstacles = rng.random() < settings.real_obstacles and has_room
         photo_water = rng.random() ** (1 / max(settings.photo_water, 1e-9) - 1)  # from 0 to 1, with that mean
         look = Look(weather.haze * rng.uniform(0.5, 1), photo_water)
+        if prepared.request.source.is_frame:  # from here on, no step sees the frame's own water or sky
+            photo = painted_over(photo, seascape, rng)
         photo, placed = place_objects(photo, seascape, self._bank.objects, settings.placed_objects, rng)
         size = prepared.letterbox.inner
         return FullSizeComposite(photo, seascape, placed, has_real_obstacles, size, self._recipe.small_width, look, rng)

@@ -14,7 +14,7 @@ from whitecap.runtime.generate.lighting import BLACK_LEVEL, tempered
 from whitecap.runtime.generate.seascape import Seascape
 
 TRIES = 12  # for each cut-out that is wanted
-SCALES = (0.25, 1.2)  # any more would blur it
+SCALES = (0.25, 1.2)  # of its share of its own photo's width. Any more would blur it
 LEAST_AREA = 60  # pixels of its box
 MOST_WIDTH = 1 / 6  # of the photo
 BLURS = (0, 0.5, 0.8, 1.2)  # pixels, tried in turn until an object is no sharper than its new photo
@@ -85,7 +85,7 @@ def _places(
 
 def _random_box(cut_out: CutOut, horizon: Floats, rows: int, rng: np.random.Generator) -> Rectangle | None:
     """On a flat sea, an object's size is in proportion to its distance below the horizon."""
-    scale = np.exp(rng.uniform(*np.log(SCALES)))
+    scale = np.exp(rng.uniform(*np.log(SCALES))) * len(horizon) / cut_out.photo_width
     width, height = (round(side * scale) for side in cut_out.picture.size)
     if width * height < LEAST_AREA or min(width, height) < 3 or width > MOST_WIDTH * len(horizon):
         return None

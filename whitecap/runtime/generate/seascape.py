@@ -39,6 +39,10 @@ class Seascape:
         return self.surface | self.sky
 
     @cached_property
+    def labelled_obstacles(self) -> Region:
+        return ~(self.open | self.table.where(self.mask, "ignore"))
+
+    @cached_property
     def horizon(self) -> Floats:
         """Its row in each column. Behind a shore it is taken to be level, at the farthest water."""
         height, width = self.mask.shape

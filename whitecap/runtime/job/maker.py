@@ -18,6 +18,7 @@ from whitecap.datasets.records import Record
 from whitecap.datasets.sample import Sample, sample_name
 from whitecap.datasets.sources import Source
 from whitecap.datasets.stats import StatsReader
+from whitecap.engines.base import OutOfDeviceMemoryError
 from whitecap.engines.networks import Networks
 from whitecap.errors import WhitecapError
 from whitecap.progress import Progress, silent
@@ -27,6 +28,7 @@ from whitecap.runtime.diffusion.denoiser import key_spec
 from whitecap.runtime.diffusion.noise import sample_seed
 from whitecap.runtime.diffusion.plans import Plan
 from whitecap.runtime.diffusion.vae import NotFiniteError, decoder_for
+from whitecap.runtime.generate.frame_layout import FrameReader
 from whitecap.runtime.generate.pipeline import MarinePipeline
 from whitecap.runtime.job.settings import Settings
 from whitecap.runtime.pipeline import Advance, Pipeline, Request, part_of, unwatched
@@ -76,6 +78,15 @@ class SampleMaker:
             self.pipeline = InpaintPipeline(bundle, self.networks, recipe, self.classes, self.sizes, self.checker)
         else:
             raise WhitecapError("Repainting needs photos, and only masks were found. Name the photos with --images.")
+        self.frame_share = 0.0
+        self._frame_reader = None
+        if settings.frames:
+            if not (isinstance(recipe, GenerateRecipe) and recipe.composite and self.checker):
+                raise WhitecapError(
+                    "--frames needs a marine bundle, and a recipe that composites: add --recipe marine."
+                )
+            self.frame_share = recipe.composite.frame_share
+            self._frame_reader = FrameReader(self.checker, self.classes, recipe.waters)
         self._needed_graphs: list[str] = []
 
     def new_checker(self, progress: Progress = silent) -> Checker:
@@ -112,10 +123,14 @@ class SampleMaker:
     def read(self, source: Source, variant: int, seed: int, weather: str | None = None) -> Input:
         """A source that cannot be read fails its sample and no other."""
         try:
+            if source.is_frame:
+                return self._read_frame(source, variant, seed, weather)
             mask = self.dataset.read_mask(source)
             self.pipeline.validate(frozenset(self.classes.shares(mask)))
             request = Request(source, mask, self.dataset.read_photo(source), variant, seed, weather)
             return Input(source, request, source.digest())
+        except OutOfDeviceMemoryError:
+            raise
         except WhitecapError as error:
             name = sample_name(source.name, variant)
             sample = Sample(name, source.name, variant, sample_seed(seed, source.name, variant))
@@ -152,6 +167,15 @@ class SampleMaker:
         seconds = round((self.networks.thread_clock() - start) / len(inputs), 3)
         return [self._completed(samples[row], one, plan, seconds) for row, one in enumerate(inputs)]
 
+    def _read_frame(self, source: Source, variant: int, seed: int, weather: str | None) -> Input:
+        photo = self.dataset.read_photo(source)
+        assert photo is not None
+        assert self._frame_reader is not None
+        mask, fault = self._frame_reader.layout_of(photo)
+        self.pipeline.validate(frozenset(self.classes.shares(mask)))
+        request = Request(source, mask, photo, variant, seed, weather)
+        return Input(source, request.skipped(fault) if fault else request, source.digest())
+
     def _prepare(self, request: Request | Sample) -> Any:
         if isinstance(request, Sample):
             return request
@@ -172,6 +196,8 @@ class SampleMaker:
                     pair[side] = round(pair[side] + share, 6)
             details["shares"] = shares
             details["size"] = str(Size.of(np.asarray(sample.mask)))
+        if given.source.is_frame:
+            details["frame"] = True
         details["source_digest"] = given.digest
         return replace(sample, plan=plan.name, seconds=seconds, details=sample.details | details)
 

@@ -4,7 +4,7 @@ import hashlib
 import platform
 import time
 from collections.abc import Generator, Iterator
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import numpy as np
@@ -43,7 +43,7 @@ class Run(Iterator[Sample]):
             bundle, dataset, settings, stored_settings(out) if out else None, deadline.watching(progress)
         )
         output = _output_folder(out, maker) if out else None
-        self.queue = WorkQueue(settings.share_of(dataset.sources), maker, deadline)
+        self.queue = WorkQueue(settings.share_of(dataset.sources), maker, deadline, out)
         self.queue.mark_done(output.finished() if output else ())
         self.queue.check_first_window(progress)
         if settings.filter:
@@ -107,10 +107,13 @@ def _make_all(
         queue.note_outcome(sample.record())
         return writer.encode(sample, given)
 
-    with writer.writing(maker.networks.seconds):
+    with writer.writing(maker.networks.seconds), ExitStack() as stack:
         queue.mark_done(writer.output.finished() if writer.output else ())  # now that the folder is ours
         if not queue.left:
             return
+        if queue.frames:
+            queue.frames.progress = progress
+            stack.callback(queue.frames.index.store)
         start = time.perf_counter()
         try:
             with maker.networks.before_each_call(lambda name: deadline.require("start-up", 0)):  # in any thread
@@ -123,6 +126,8 @@ def _make_all(
         with closing(executor.run(queue.batches(batch_size), report)) as results:
             for encoded in results:
                 if not queue.is_done(encoded.sample.source, encoded.sample.variant):
+                    if queue.frames:  # before any record that relies on it
+                        queue.frames.index.store()
                     sample = writer.store(encoded)
                     report(0)
                     yield sample
@@ -164,5 +169,5 @@ def _facts(maker: SampleMaker) -> Record:
 def _shards(maker: SampleMaker, queue: WorkQueue) -> Record:
     """What `merge` needs to tell that a shard is missing or unfinished."""
     names = "\n".join(source.name for source in maker.dataset.sources[: maker.settings.limit])
-    share = {"samples": queue.total, "dataset": hashlib.sha256(names.encode(errors="replace")).hexdigest()}
+    share = {"samples": queue.labelled_total, "dataset": hashlib.sha256(names.encode(errors="replace")).hexdigest()}
     return {"{}/{}".format(*maker.settings.shard_of): share}

@@ -38,6 +38,7 @@ class Settings:
     size: str | tuple[int, int] | None = None
     recipe: str | Path | Mapping[str, Any] | None = None
     weather: str | Mapping[str, float] | None = None  # shares among the kept samples
+    frames: Path | None = None  # a folder of unlabelled photos
     reference: Dataset | None = None  # real pairs to fit the check on; None is the dataset itself
     shard: str = "1/1"
     layout: Literal["flat", "source"] = "flat"
@@ -51,6 +52,10 @@ class Settings:
                 raise WhitecapError(f"--{name.replace('_', '-')} must be at least 1, not {value}.")
         if (self.batch_size or 1) > LARGEST_BATCH:
             raise WhitecapError(f"--batch-size must be at most {LARGEST_BATCH}, not {self.batch_size}.")
+        if self.frames and not self.filter:
+            raise WhitecapError("--frames needs the check, whose head reads the frames. Leave out --no-filter.")
+        if self.frames and self.layout == "source":
+            raise WhitecapError("A frame has no place in the dataset's layout, so --frames needs --layout flat.")
         plan_named(self.plan or "exact")
         for duration in (self.budget, self.latency):
             seconds_in(duration)

@@ -79,6 +79,10 @@ class WeatherPlan:
         first = sample_seed(self._seed, "", variant) if variant else 0
         return self._sequence[(variant * count + (self._index_of[source] + first) % count) % PERIOD]
 
+    def for_frame(self, number: int) -> str | None:
+        """For the samples from frames, which are counted apart."""
+        return self._sequence[(PERIOD // 2 + number) % PERIOD] if self._sequence else None
+
 
 def in_turns(weathers: Sequence[str | None]) -> list[int]:
     """An order in which a run that is cut short has the same mix. Within a weather, the order stays."""

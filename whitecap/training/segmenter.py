@@ -1,0 +1,98 @@
+"""Trains DeepLabV3+, for measuring what a training set teaches."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from accelerate import Accelerator
+from PIL import Image
+from torch import Tensor, nn
+from torch.nn import functional
+
+from whitecap.arrays import Floats
+from whitecap.datasets.classes import NO_INDEX
+from whitecap.evaluation.pairs import Pair
+from whitecap.progress import Progress, silent
+from whitecap.training.deeplab import DeepLab
+from whitecap.training.loop import Checkpoints, RateSchedule, train
+
+RATE = 2e-3
+BACKBONE_RATE = 0.15  # of that
+WARM_UP, COOL_DOWN = 0.1, 0.8  # shares of the steps
+AVERAGE_EVERY = 5  # steps, in the second half
+Draw = Callable[[np.random.Generator], Sequence[Pair]]  # a batch, augmented and of one size
+
+
+class TrainedSegmenter(nn.Module):
+    """It predicts with the mean of many steps' weights, which depends far less on the seed than the last step's do."""
+
+    def __init__(self, classes: int, backbone: dict[str, Tensor]) -> None:
+        super().__init__()
+        self.live = DeepLab(classes, backbone).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.mean = torch.optim.swa_utils.AveragedModel(self.live).requires_grad_(False)
+
+    def forward(self, image: Tensor) -> Tensor:
+        with _fast_precision(image.device):
+            logits: Tensor = self.live(image)
+        return logits
+
+    @torch.no_grad()
+    def probabilities(self, photo: Image.Image) -> Floats:
+        """(classes, H, W)"""
+        device = next(self.parameters()).device
+        with _fast_precision(device):
+            logits = self.mean(_images([photo], device))
+        return np.asarray(logits[0].softmax(0).cpu().numpy())
+
+
+def train_segmenter(
+    draw: Draw,
+    classes: int,
+    backbone: dict[str, Tensor],
+    steps: int,
+    seed: int,
+    checkpoints: Checkpoints,
+    progress: Progress = silent,
+) -> TrainedSegmenter:
+    accelerator = Accelerator()
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)
+        model = TrainedSegmenter(classes, backbone)
+    head = [one for name, one in model.live.named_parameters() if not name.startswith("backbone")]
+    optimiser = torch.optim.AdamW(head, fused=True)
+    optimiser.add_param_group({"params": list(model.live.backbone.parameters()), "rate_share": BACKBONE_RATE})
+
+    def loss_at(network: Any, step: int) -> Tensor:
+        batch = draw(np.random.default_rng([seed, step]))
+        logits = network(_images([pair.photo for pair in batch], accelerator.device))
+        labels = torch.from_numpy(np.stack([np.asarray(pair.label) for pair in batch])).to(logits.device).long()
+        total = functional.cross_entropy(logits, labels, ignore_index=NO_INDEX, reduction="sum")
+        return total / (labels != NO_INDEX).sum().clamp(min=1)
+
+    def losses(network: Any, step: int) -> Iterator[Tensor]:
+        if step > steps // 2 and (steps - step) % AVERAGE_EVERY == 0:
+            model.mean.update_parameters(model.live)
+        yield loss_at(network, step)
+
+    @torch.no_grad()
+    def validate(step: int) -> float:
+        """On a training batch. It only tells that the weights are still finite."""
+        return loss_at(model, 0).item()
+
+    schedule = RateSchedule(steps, RATE, WARM_UP, COOL_DOWN)
+    train(model, optimiser, losses, validate, schedule, checkpoints, accelerator, progress)
+    return model
+
+
+def _images(photos: Sequence[Image.Image], device: torch.device) -> Tensor:
+    return torch.from_numpy(np.stack([np.asarray(photo) for photo in photos])).to(device).permute(0, 3, 1, 2) / 255
+
+
+def _fast_precision(device: torch.device) -> torch.autocast:
+    """bf16, where the hardware has it. Emulated, it is many times slower than fp32."""
+    if device.type == "cuda":
+        is_native = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        is_native = device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+    return torch.autocast(device.type, torch.bfloat16, enabled=is_native)
