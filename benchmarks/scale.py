@@ -46,7 +46,8 @@ def drained(call: Callable[..., Iterable[object]]) -> Callable[..., object]:
 def cases(starter: Path, made: Path) -> list[tuple[str, str, list[object], dict[str, object]]]:
     """Each command, its input in words, its arguments and its options. `made` gets the runs that others read."""
     small, hd, many = DATA / "mastr1325-layout", DATA / "lars/val", DATA / "mastr1325-256"
-    quick, real = {"filter": False, "plan": "small-4"}, {"train": small, "test": hd}
+    quick = {"filter": False, "plan": "small-4"}
+    real = {"train": small, "generated": [made / "few"], "test": hd, "out": NEW}
     for name, dataset, count in (("few", small, 1), ("many", small, 80)):
         list(whitecap.run(starter, dataset, made / name, count=count, steps=1, **quick))
     return [
@@ -64,7 +65,8 @@ def cases(starter: Path, made: Path) -> list[tuple[str, str, list[object], dict[
         ("check", "12 pairs", [starter, small], {"reference": small}),
         ("check", "50 HD pairs", [starter, hd], {"reference": small}),
         ("tune", "12 pairs, limit 15 s", [starter, small], {"time_limit": "15s", "steps": 19}),
-        ("evaluate", "12 pairs, 2 seeds, 50 HD tests", [starter], {**real, "generated": [made / "few"], "seeds": 2}),
+        ("evaluate", "12 pairs, 2 seeds, 50 HD tests", [starter], {**real, "seeds": 2}),
+        ("evaluate", "the same, 20 steps", [], {**real, "seeds": 2, "segmenter": "deeplabv3plus", "steps": 20}),
         ("finetune", "12 pairs, 10 steps", ["marine", small], {"out": NEW, "starter": True, "steps": 10}),
         ("finetune", "1,192 pairs, 10 steps", ["marine", many], {"out": NEW, "starter": True, "steps": 10}),
     ]

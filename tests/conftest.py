@@ -1,5 +1,6 @@
 import os
 import shutil
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -130,6 +131,15 @@ def starter_bundle(made_once, real_pairs):
         whitecap("run", folder, real_pairs, "-o", folder.with_name("first-run"), "--limit", 1, "--steps", 1)
 
     return made_once("starter-bundle", make)
+
+
+@pytest.fixture(scope="session")
+def backbone():
+    """The folder of the published ResNet-18."""
+    try:
+        return Path(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")).parent
+    except LocalEntryNotFoundError:
+        pytest.skip("timm/resnet18.a1_in1k cannot be fetched")
 
 
 @pytest.fixture(scope="session")

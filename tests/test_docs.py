@@ -9,15 +9,18 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tomllib
+import torch
 from PIL import Image
 
 import whitecap as package
+from support.data import lars
 from support.tools import REPOSITORY, read, records, save, whitecap, write
 from whitecap.bundle.manifest import Bundle
 from whitecap.recipes import STARTERS, load_recipe
 from whitecap.runtime.diffusion.noise import NoiseStream, normal
 
 PAGES = {path.name: path for path in [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]}
+NEAREST = Image.Resampling.NEAREST
 MINIATURE = "--starter --size 128x64"
 # Added to each command so that it takes seconds. Of an option that is given twice, the last counts.
 QUICKLY = {
@@ -25,7 +28,7 @@ QUICKLY = {
     "finetune": f"{MINIATURE} --steps 2",
     "run": "--steps 1 --limit 1 --count 1",
     "tune": "--steps 4 --time-limit 1s",
-    "evaluate": "--pairs 3 --seeds 2",
+    "evaluate": "--pairs 3 --seeds 2 --steps 2 --width 128",
 }
 
 
@@ -41,11 +44,17 @@ def commands(page):
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch, starter_bundle, real_pairs):
-    """The working folder, with `bundle` and `my-data`."""
+    """The working folder, with `bundle`, `my-data`, `real-test` and `site`."""
     monkeypatch.chdir(tmp_path)
     shutil.copytree(starter_bundle, "bundle")
     shutil.copytree(real_pairs, "my-data")
     write(Path("my-data/classes.csv"), "id,name\n0,obstacle\n1,water\n2,sky\n4,ignore\n")
+    write(Path("real-test/classes.csv"), "id,name\n0,obstacle\n1,water\n2,sky\n255,ignore")
+    *tested, frame = lars().sources[6:9]
+    for source in tested:
+        save(Path("real-test/images", source.photo.name), Image.open(source.photo).resize((640, 360)))
+        save(Path("real-test/masks", source.mask.name), Image.open(source.mask).resize((640, 360), NEAREST))
+    save(Path("site", frame.photo.name), Image.open(frame.photo).resize((640, 360)))
     return tmp_path
 
 
@@ -145,17 +154,24 @@ def test_the_examples_in_repaint(tmp_path, monkeypatch):
     assert [record["status"] for record in records(Path("out"))] == ["kept"]
 
 
-def test_the_examples_in_checking(folder, data):
-    for name in ("trusted-data", "real-train"):
-        shutil.copytree("my-data", name)
-    for name in ("suspect-data", "real-test"):
-        write(Path(name, "classes.csv"), "id,name\n0,obstacle\n1,water\n2,sky\n255,ignore")
-        source = package.Dataset.open(data / "lars/val").sources[0]
-        save(Path(name, "images", source.photo.name), Image.open(source.photo))
-        save(Path(name, "masks", source.mask.name), Image.open(source.mask))
-    whitecap("run", "bundle", "my-data", "-o", "out", "--limit", 3, "--steps", 1, "--no-filter")
-    scores, evaluation = run_commands("checking.md")
-    assert ('"agreement"' in scores, "IoU water" in evaluation) == (True, True)
+def test_the_examples_in_checking(folder):
+    shutil.copytree("my-data", "trusted-data")
+    shutil.copytree("real-test", "suspect-data")
+    (scores,) = run_commands("checking.md")
+    assert '"agreement"' in scores
+
+
+def test_the_examples_in_frames(folder):
+    run_commands("frames.md")
+    assert [record.get("frame") for record in records(Path("out"))] == [None, True]
+
+
+def test_the_examples_in_evaluating(folder, backbone, monkeypatch):
+    monkeypatch.setitem(QUICKLY, "run", "--plan small-10 --limit 2 --count 1")
+    run_python("evaluating.md", network=torch.nn.Conv2d(3, 3, 1))
+    on_real, _, on_samples, _, compared = run_commands("evaluating.md")
+    assert ("recall, small" in on_real, "\nweather " in on_samples, "Against classical" in compared) == (True,) * 3
+    assert len(list(Path("whitecap-evaluation").glob("*.onnx"))) == 2
 
 
 def test_the_examples_in_finetune(folder):

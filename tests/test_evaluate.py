@@ -10,8 +10,6 @@ import onnx
 import onnx.parser
 import pytest
 import torch
-from huggingface_hub import hf_hub_download
-from huggingface_hub.errors import LocalEntryNotFoundError
 from PIL import Image
 from transformers import ResNetConfig, ResNetModel
 
@@ -25,16 +23,7 @@ from whitecap.evaluation.training_sets import TrainingSets
 from whitecap.training import trainer
 from whitecap.training.deeplab import Backbone, backbone_weights
 
-BACKBONE = "timm/resnet18.a1_in1k"
 QUICKLY = {"segmenter": "deeplabv3plus", "seeds": 2, "steps": 12, "width": 160}
-
-
-@pytest.fixture(scope="module")
-def backbone():
-    try:
-        return Path(hf_hub_download(BACKBONE, "model.safetensors")).parent
-    except LocalEntryNotFoundError:
-        pytest.skip(f"{BACKBONE} cannot be fetched")
 
 
 @pytest.fixture(scope="module")

@@ -3,6 +3,7 @@
 import io
 import os
 import re
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ SPAN = 2048  # bytes at a file's start or end that hold the mark
 # The names of both layouts. They tell pictures of output format 1, and those whose metadata a tool has dropped.
 GENERATED_NAME = re.compile(r"-[0-9a-f]{12}-\d{3}\.\w+$|_wc\d{3}(?!\d)")
 OPTIONS: dict[str, dict[str, Any]] = {
-    "PNG": {"compress_level": 1},  # higher levels take several times as long, for a file that is a tenth smaller
+    "PNG": {"compress_level": 1, "compress_type": zlib.Z_RLE},  # in a photo, a search for repeats finds little
     "JPEG": {"quality": 95, "subsampling": 0},
     "WEBP": {"lossless": True, "method": 0},
 }

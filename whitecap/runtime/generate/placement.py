@@ -34,13 +34,14 @@ def place_objects(
     photo: Photo, seascape: Seascape, objects: Sequence[CutOut], mean: float, rng: np.random.Generator
 ) -> tuple[Photo, list[Placed]]:
     """A copy of the photo with about `mean` objects more. From then on they are treated like the photo's own."""
+    sharpness = _sharpness(photo[:: max(len(photo) // 64, 1)])
+    light = light_of(photo)
     photo = photo.copy()
     placed = []
     for cut_out, box in _places(objects, mean, seascape.water, seascape.open, seascape.horizon, rng):
-        sharpness = _sharpness(photo[:: max(len(photo) // 64, 1)])
         colours, opacity = _fitted(cut_out, box, sharpness, rng)
         own = opacity >= opacity.max() / 2
-        colours = colours * tempered((light_of(photo) + BLACK_LEVEL) / (cut_out.light + BLACK_LEVEL))
+        colours = colours * tempered((light + BLACK_LEVEL) / (cut_out.light + BLACK_LEVEL))
         _reflect(photo, colours, own, box, rng)
         _blend(photo[box], colours, _softened(opacity))
         placed.append(Placed(part_around(own, box), cut_out))

@@ -7,7 +7,8 @@ from whitecap.arrays import Floats, Photo, Region
 from whitecap.imaging.regions import Part, dilated, grown
 
 MOST_SIDE = 64  # pixels to which an object and its surroundings are reduced
-FEWEST_AROUND = 8  # of those. An object with less water and sky beside it cannot be lost in them
+AVERAGED = 4  # pixels along each side of a reduced one, that are enough to average the ripples
+FEWEST_AROUND = 8  # reduced pixels. An object with less water and sky beside it cannot be lost in them
 QUANTILE = 0.75  # of an object's pixels, which may look like the background
 MARGIN = 1.8  # times the background's own variation
 LEAST_CONTRAST = 3  # levels of 255, below which no difference shows
@@ -35,11 +36,14 @@ def _differences(photo: Photo, part: Part, background: Region) -> tuple[Floats, 
     rows, columns = grown(part.box, max(round(2 * thickness), 8))
     height, width = background.shape
     box = slice(rows.start, min(rows.stop, height)), slice(columns.start, min(columns.stop, width))
-    own = part.within(box)
-    around = background[box] & ~dilated(own, 1)
+    factor = max(int(min(thickness / 4, max(side.stop - side.start for side in box) / MOST_SIDE)), 1)
+    stride = max(factor // AVERAGED, 1)
+    thinned = np.s_[::stride, ::stride]
+    own = part.within(box)[thinned]
+    around = background[box][thinned] & ~dilated(own, 1)
 
-    factor = max(int(min(thickness / 4, max(own.shape) / MOST_SIDE)), 1)  # averages the ripples, and saves time
-    pixels = _reduced(photo[box], factor).astype(np.float32)
+    factor //= stride
+    pixels = _reduced(photo[box][thinned], factor).astype(np.float32)
     own_share = _reduced(own * np.uint8(255), factor)
     around = _reduced(around * np.uint8(255), factor) == 255
     differences = pixels - _row_means(pixels, around)[:, None] if around.any() else pixels
