@@ -79,7 +79,15 @@ class FullSizeComposite:
                 label[instance.part.box][instance.part.own] = instance.class_id if is_seen else table.ignore_id
                 objects[fate if is_seen else "ignored"] += 1
         details = {"objects": objects, "placed": [_record(one, table) for one in self.placed]}
-        return Composed(image, label, drawn, details)
+        return Composed(image, label, self._to_check, details)
+
+    @cached_property
+    def _to_check(self) -> Region:
+        """A placed object's reflection is water by construction, though the check would take it for an object."""
+        region = self.drawn.copy()
+        for rows, columns in (one.part.box for one in self.placed):
+            region[rows.start : 2 * rows.stop - rows.start, columns] = False
+        return region
 
     def _is_pasted(self, instance: Instance) -> bool:
         return self.has_real_obstacles or is_small(instance.part, Size.of(self.photo), self.size, self.small_width)
