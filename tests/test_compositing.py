@@ -223,6 +223,7 @@ def test_no_obstacle_pixel_is_labelled_anything_else_and_nothing_else_changes_un
     for one, record in zip(placed, details["placed"], strict=True):
         left, top, right, bottom = record["box"]
         recorded[top:bottom, left:right] = True
+        assert not drawn[bottom : 2 * bottom - top, left:right].any()  # the check leaves its reflection alone
         assert np.isin(label[one.part.box][one.part.own], (OBSTACLE, IGNORE)).all()
     assert np.array_equal(label[seascape.open & ~recorded], mask[seascape.open & ~recorded])
 

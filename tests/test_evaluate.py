@@ -16,10 +16,10 @@ from transformers import ResNetConfig, ResNetModel
 import whitecap as package
 from support.data import lars
 from support.tools import MARINE_CLASSES, refusal, save, seascape, warnings_of, whitecap, write
-from whitecap.datasets.sources import Source
-from whitecap.evaluation.leaks import check_leaks
+from whitecap.evaluation.leaks import check_leaks, digests_of
 from whitecap.evaluation.pairs import Item, samples_in
 from whitecap.evaluation.training_sets import TrainingSets
+from whitecap.progress import silent
 from whitecap.training import trainer
 from whitecap.training.deeplab import Backbone, backbone_weights
 
@@ -67,7 +67,8 @@ def test_no_training_set_sees_a_source_that_another_does_not(real_pairs, generat
         Item("out", one.source, one.dataset, f"frame {row}", one.record | {"frame": True})
         for row, one in enumerate(samples)
     ]
-    sets = TrainingSets(package.Dataset.open(real_pairs), {"out": samples + frames}, 4)
+    train = package.Dataset.open(real_pairs)
+    sets = TrainingSets(train, digests_of(train, silent), {"out": samples + frames}, 4)
     drawn = set()
     for seed in range(3):
         classical, added = sets.for_seed(seed).values()
@@ -83,9 +84,7 @@ def test_no_training_set_sees_a_source_that_another_does_not(real_pairs, generat
 
 def test_frames_and_sequences_that_the_test_shares_are_warned_of():
     def dataset(*names):
-        pictures = [np.full((4, 4, 3), sum(name.encode()) % 256, np.uint8) for name in names]
-        sources = [Source(name, picture[..., 0], picture) for name, picture in zip(names, pictures, strict=True)]
-        return package.Dataset(sources, package.read_classes("lars"))
+        return {name: f"mask{len(name)}-photo{name}" for name in names}
 
     def frame(name, digest):
         return Item(
@@ -93,7 +92,7 @@ def test_frames_and_sequences_that_the_test_shares_are_warned_of():
         )
 
     test = dataset("val/masks/koper_0090.png", "val/masks/piran_0001.png", "val/masks/izola_0002.png", "bled_7.png")
-    frames = [frame("renamed.jpg", test.sources[1].digest()[13:]), frame("images/izola_0500.jpg", "other")]
+    frames = [frame("renamed.jpg", "photoval/masks/piran_0001.png"), frame("images/izola_0500.jpg", "other")]
     as_frame, near_frame, near_training = check_leaks(dataset("train/masks/koper_0003.png"), {"out": frames}, test)
     assert "piran_0001.png, were given to --frames" in as_frame
     assert "izola_0002.png, seem to be from a sequence that --frames" in near_frame

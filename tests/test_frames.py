@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
-from PIL import Image
+from PIL import ExifTags, Image
 from scipy import ndimage
 
 import whitecap as package
@@ -280,6 +280,21 @@ def test_the_first_sample_from_a_frame_does_not_wait_for_the_others(run, tmp_pat
     assert made[1].details["frame"]
     assert len(stopped.queue.frames.index.thumbnails) <= frame_ranking.FIRST_POOL
     assert scenes_of(run(None)[0]).keys() >= {"02", "03"}
+
+
+def test_frames_of_any_shape_and_kind_are_used_upright(run, tmp_path):
+    sizes = [(1, 1), (9, 5), (3000, 12), (20, 900), (2500, 1400)]
+    for seed, size in enumerate(sizes):
+        save(tmp_path / f"frames/{seed}.png", Image.fromarray(scene(seed)).resize(size))
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    save(tmp_path / "frames/turned.JPG", np.rot90(scene(5, 200, 100)).copy(), exif=exif)
+    save(tmp_path / "frames/día 1/grey.png", scene(6, 210, 100)[..., 1])
+    save(tmp_path / "frames/12-bit.png", scene(7, 220, 100)[..., 2].astype(np.uint16) * 16)
+    made = [sample for sample in run(limit=8)[0] if sample.details.get("frame")]
+    assert [sample.reason for sample in made if sample.status != "kept"] == ["skipped: the frame is blank"]
+    wanted = {*sizes[1:], (200, 100), (210, 100), (220, 100)}
+    assert {Size.of(sample.mask) for sample in made if sample.status == "kept"} == wanted
 
 
 def test_what_frames_cannot_go_with(starter_bundle, marine_bundle, snow_bundle, real_pairs, tmp_path):

@@ -137,10 +137,10 @@ class Dataset:
             return str(error)
         return None
 
-    def whole_pairs(self, most: int) -> list[Source]:
+    def whole_pairs(self, most: int, among: Sequence[Source] | None = None) -> list[Source]:
         """Sources from all over the dataset whose photos can be decoded."""
         pairs = []
-        for source in spread([source for source in self.sources if source.photo is not None], most):
+        for source in spread([source for source in among or self.sources if source.photo is not None], most):
             if fault := self.photo_fault(source):
                 log.warning("One pair is left out. %s", fault)
             else:

@@ -10,7 +10,7 @@ from whitecap.datasets.classes import DRAWN_ROLES, ClassTable, LabelClass
 from whitecap.datasets.dataset import Dataset
 from whitecap.errors import WhitecapError
 from whitecap.evaluation.held_out import HeldOut, Outcome
-from whitecap.evaluation.leaks import check_leaks
+from whitecap.evaluation.leaks import check_leaks, digests_of
 from whitecap.evaluation.pairs import items_of, samples_in
 from whitecap.evaluation.result import Evaluation, verdict_on
 from whitecap.evaluation.scoring import Counts, Segmenter, estimates
@@ -47,12 +47,13 @@ def run_experiment(
 ) -> Evaluation:
     """`new_trainer` gets the names of the classes, and the test frames' usual size."""
     generated = {str(folder): samples_in(folder) for folder in folders}
-    warnings = check_leaks(train, generated, test)
+    digests = digests_of(train, progress)
+    warnings = check_leaks(digests, generated, digests_of(test, progress))
     for warning in warnings:
         log.warning("%s", warning)
     tables = [train.ready_classes(), *(samples[0].dataset.ready_classes() for samples in generated.values() if samples)]
     classes = _trained_classes(tables, test.ready_classes())
-    training_sets = TrainingSets(train, generated, pairs)
+    training_sets = TrainingSets(train, digests, generated, pairs)
     by_seed = [training_sets.for_seed(seed) for seed in range(seeds)]
     held_out = HeldOut(items_of(test, MOST_TEST_PAIRS, "--test"), classes, waters, width, progress)
     trainer = new_trainer([one.key for one in classes], held_out.usual_size)

@@ -1,17 +1,22 @@
 """Whether test frames, or their neighbours, have reached a training set."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import closing
 from pathlib import PurePosixPath
 
 from whitecap.datasets.dataset import Dataset
 from whitecap.datasets.folder_names import place_of
 from whitecap.datasets.frames import FRAME_PREFIX
+from whitecap.datasets.sources import Source
 from whitecap.errors import WhitecapError
 from whitecap.evaluation.pairs import Item
+from whitecap.progress import Progress, track, when_slow
 from whitecap.runtime.checks.reference import folds_of, sequence_of
+from whitecap.threads import in_parallel
 
 FEWEST_SEQUENCES = 3
 BLOCKS = 10  # of neighbouring frames, which stand in for sequences where the names tell too few apart
+Digests = Mapping[str, str]  # by the sources' names
 Used = tuple[str, str]  # a source's name and digest
 
 
@@ -29,10 +34,16 @@ def sequences_of(names: Sequence[str]) -> list[int]:
     return [numbers[sequence] for sequence in sequences]
 
 
-def check_leaks(train: Dataset, generated: Mapping[str, Sequence[Item]], test: Dataset) -> list[str]:
+def digests_of(dataset: Dataset, progress: Progress) -> Digests:
+    with closing(in_parallel(Source.digest, dataset.sources)) as digests:
+        sources = track(dataset.sources, "Looking for leaks", when_slow(progress))
+        return {source.name: digest for source, digest in zip(sources, digests, strict=True)}
+
+
+def check_leaks(train: Digests, generated: Mapping[str, Sequence[Item]], test: Digests) -> list[str]:
     """Refuses test frames whose labels were trained on. Returns warnings of the milder leaks."""
-    tested = {mark: source.name for source in test.sources for mark in marks_of(source.name, source.digest())}
-    labelled = {"--train": [(source.name, source.digest()) for source in train.sources]}
+    tested = {mark: name for name, digest in test.items() for mark in marks_of(name, digest)}
+    labelled = {"--train": list(train.items())}
     unlabelled: list[Used] = []
     for folder, samples in generated.items():
         labelled[folder] = []
@@ -48,7 +59,7 @@ def check_leaks(train: Dataset, generated: Mapping[str, Sequence[Item]], test: D
                 f"{len(leaks)} test frames, such as {leaks[0]}, are sources of {where}. "
                 "That would flatter the result. Test on other recordings."
             )
-    names = [source.name for source in test.sources]
+    names = list(test)
     frames = [name.removeprefix(FRAME_PREFIX) for name, _ in unlabelled]
     as_frames = tested_among(unlabelled)
     found = {

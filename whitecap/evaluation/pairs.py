@@ -45,9 +45,9 @@ class Item:
         return Pair(reduced, Image.fromarray(resize_mask(indices, size)))
 
 
-def items_of(dataset: Dataset, most: int, origin: str) -> list[Item]:
-    """From all over the dataset."""
-    if not (sources := dataset.whole_pairs(most)):
+def items_of(dataset: Dataset, most: int, origin: str, among: Sequence[Source] | None = None) -> list[Item]:
+    """From all over the dataset, or over those of its sources that are given."""
+    if not (sources := dataset.whole_pairs(most, among)):
         raise WhitecapError(f"{origin} holds no mask with a photo that can be read.")
     return [Item(origin, source, dataset, source.name) for source in sources]
 

@@ -9,7 +9,7 @@ import numpy as np
 from whitecap.datasets.dataset import Dataset
 from whitecap.datasets.sources import spread
 from whitecap.errors import WhitecapError
-from whitecap.evaluation.leaks import marks_of
+from whitecap.evaluation.leaks import Digests, marks_of
 from whitecap.evaluation.pairs import Item, items_of
 
 CLASSICAL = "classical"
@@ -22,16 +22,15 @@ class TrainingSet(NamedTuple):
 
 
 class TrainingSets:
-    def __init__(self, train: Dataset, generated: Mapping[str, Sequence[Item]], pairs: int) -> None:
+    def __init__(self, train: Dataset, digests: Digests, generated: Mapping[str, Sequence[Item]], pairs: int) -> None:
         self._generated = generated
-        self._marks = {source.name: marks_of(source.name, source.digest()) for source in train.sources}
+        self._marks = {name: marks_of(name, digest) for name, digest in digests.items()}
         sampled = {mark for samples in generated.values() for sample in samples for mark in _source_marks(sample)}
         # Sources that have samples come first, or a small draw might hold none.
         chosen = spread([one for one in train.sources if self._marks[one.name] & sampled], POOL * pairs)
         others = [one for one in train.sources if not self._marks[one.name] & sampled and one.photo is not None]
         chosen += spread(others, max(pairs - len(chosen), 0))
-        self._pool = items_of(replace(train, sources=chosen), len(chosen), "--train")
-        self._pool = [replace(item, dataset=train) for item in self._pool]  # its encoding is decided on all masks
+        self._pool = items_of(train, len(chosen), "--train", among=chosen)
         self.real_count = min(pairs, len(self._pool))
 
     def for_seed(self, seed: int) -> dict[str, TrainingSet]:
