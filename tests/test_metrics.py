@@ -71,6 +71,10 @@ def test_the_verdict_counts_only_clear_changes(miou, recall, alarms, finding):
     assert finding in verdict_on("+ out", {name: Estimate(mean, 1) for name, mean in means.items()})
 
 
+def test_data_is_not_said_to_help_while_its_recall_is_in_doubt():
+    assert "cannot tell" in verdict_on("+ out", {"mIoU": Estimate(7, 1), "obstacle recall": Estimate(-10, 23)})
+
+
 @pytest.mark.parametrize("seed", range(6))
 def test_classical_augmentation_moves_the_label_with_the_photo(seed):
     mask = seascape(256, 192)

@@ -10,6 +10,7 @@ from whitecap.evaluation.scoring import EQUAL_ALARMS, Table
 from whitecap.evaluation.statistics import Estimate
 
 RECALL, FALSE_ALARMS = "obstacle recall", "false alarms in a frame"
+TOLERATED = 5  # points of recall that the interval may leave in doubt, for data to be said to help
 WEAKEST = 2  # weathers that are named
 
 
@@ -57,6 +58,8 @@ def verdict_on(arm: str, changes: dict[str, Estimate]) -> str:
         finding = "does harm"
     elif loses_obstacles:
         finding = "raises mIoU, but more obstacles are missed" if signs["mIoU"] else "does harm: obstacles are missed"
+    elif signs["mIoU"] > 0 and RECALL in changes and not changes[RECALL].mean - changes[RECALL].margin > -TOLERATED:
+        finding = "raises mIoU, but this test cannot tell whether more obstacles are missed"
     elif signs["mIoU"] > 0:
         finding = "helps, but with more false alarms" if signs.get(FALSE_ALARMS, 0) > 0 else "helps"
     elif signs.get(EQUAL_ALARMS, 0) > 0:
