@@ -5,6 +5,7 @@ and from what the head is sure is an obstacle, which the water mirrors.
 """
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image
 from scipy import ndimage
 
@@ -22,6 +23,7 @@ GRAIN_CELLS = 107  # across the frame. Grain is the detail within one
 STRONGEST_WAVE = 2.5  # standard deviations. What is stronger may be an object
 ROUGHNESS = (0.02, 0.3)  # by how much of its depth the waves shift a reflection
 REFLECTANCE = (0.1, 0.9)
+SCATTERED_LIGHT = (5, 40)  # levels that come from within the water, so that no reflection is black
 
 
 def painted_over(frame: Photo, seascape: Seascape, rng: np.random.Generator) -> Photo:
@@ -32,11 +34,11 @@ def painted_over(frame: Photo, seascape: Seascape, rng: np.random.Generator) -> 
     sky_colours, colours = (_usual_colours(small, region) for region in (sky, surface))
     fine = _reduced(frame, no_wider(Size.of(frame), WAVE_WIDTH))
     waves, strength = _waves_like(fine, colours, resize_region(seascape.surface, Size.of(fine)), rng)
-    # Only their finest part is shown. Larger blotches taught a segmenter to take trees for water.
+    # Only their finest part is shown. With the larger blotches, a segmenter did worse.
     (coarse_waves,) = enlarged(enlarged(waves[None], no_wider(size, GRAIN_CELLS)), Size.of(fine))
     grain = (waves - coarse_waves) * strength * np.float32(rng.random())
 
-    if seascape.water.any():
+    if seascape.water.any() and surface.any():
         reflectance = rng.uniform(*REFLECTANCE)
         scene = _mirrored_scene(frame, seascape, np.where(surface, colours, sky_colours))
         obstacles = resize_region(seascape.labelled_obstacles, size)
@@ -90,25 +92,26 @@ def _reflection(scene: Floats, water: Region, obstacles: Region, waves: Floats, 
     rows = np.arange(height, dtype=np.float32)[:, None]
     roughness = np.exp(rng.uniform(*np.log(ROUGHNESS)))
     slopes = ndimage.gaussian_filter(waves, (0.6, 2))
-    slopes *= roughness / (slopes[used_rows(water)].std() + 1e-6) if water.any() else 0
+    slopes *= roughness / (slopes[used_rows(water)].std() + 1e-6)
 
     tops = np.where(water.any(axis=0), water.argmax(axis=0), height)
     edge = ndimage.uniform_filter1d(ndimage.median_filter(tops, width // 16 | 1, mode="nearest"), width // 32 + 1)
     depth = (rows - edge).clip(0)
-    x = (np.arange(width) + 0.15 * depth * np.roll(slopes, width // 3, axis=1)).round().astype(int).clip(0, width - 1)
-    y = (
-        np.abs(edge - 1 - depth * (1 + slopes)).round().astype(int).clip(0, height - 1)
-    )  # above the frame, it folds back
+    x = _index(np.arange(width) + 0.15 * depth * np.roll(slopes, width // 3, axis=1), width)
+    y = _index(np.abs(edge - 1 - depth * (1 + slopes)), height)  # above the frame, it folds back
     waterline = np.maximum.accumulate(np.where(obstacles, rows, -1), axis=0)
-    near_y = (waterline - (rows - waterline) * (1 + slopes)).round().astype(int).clip(0, height - 1)
+    near_y = _index(waterline - (rows - waterline) * (1 + slopes), height)
     is_near = (waterline > edge + 2) & (near_y > edge) & obstacles[near_y, x]
     mirrored = scene.reshape(3, -1).take(np.where(is_near, near_y, y) * width + x, axis=1)
-    return ndimage.gaussian_filter(mirrored, (0, rng.uniform(0.5, 2), rng.uniform(0.3, 1))) + rng.uniform(5, 40)
+    blurred = ndimage.gaussian_filter(mirrored, (0, rng.uniform(0.5, 2), rng.uniform(0.3, 1)))  # most along the depth
+    return blurred + rng.uniform(*SCATTERED_LIGHT)
+
+
+def _index(positions: Floats, length: int) -> NDArray[np.intp]:
+    return np.asarray(positions.round().astype(np.intp).clip(0, length - 1))
 
 
 def _in_tone(reflection: Floats, colours: Floats, water: Region) -> Floats:
     """It takes the water's brightness and most of its colour, and is no brighter than what it mirrors."""
-    if not water.any():
-        return colours
     gain = (mean_over(colours, water) + 1) / mean_over(reflection, water)
     return np.asarray(reflection * np.minimum(gain.mean() * (gain / gain.mean()) ** 0.7, 1))

@@ -82,9 +82,7 @@ class SampleMaker:
         self._frame_reader = None
         if settings.frames:
             if not (isinstance(recipe, GenerateRecipe) and recipe.composite and self.checker):
-                raise WhitecapError(
-                    "--frames needs a marine bundle, and a recipe that composites: add --recipe marine."
-                )
+                raise WhitecapError("--frames needs a marine bundle. If this is one, add --recipe marine.")
             self.frame_share = recipe.composite.frame_share
             self._frame_reader = FrameReader(self.checker, self.classes, recipe.waters)
         self._needed_graphs: list[str] = []
@@ -129,7 +127,7 @@ class SampleMaker:
             self.pipeline.validate(frozenset(self.classes.shares(mask)))
             request = Request(source, mask, self.dataset.read_photo(source), variant, seed, weather)
             return Input(source, request, source.digest())
-        except OutOfDeviceMemoryError:
+        except OutOfDeviceMemoryError:  # while the head read a frame. It is no fault of the source
             raise
         except WhitecapError as error:
             name = sample_name(source.name, variant)
