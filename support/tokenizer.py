@@ -1,8 +1,9 @@
 """A small tokenizer in CLIP's scheme, for miniature text encoders."""
 
-import json
+import re
+from itertools import pairwise
 
-from tokenizers import Tokenizer, models, pre_tokenizers, trainers
+from tokenizers import pre_tokenizers
 from transformers import CLIPTokenizer
 
 from support.landscapes import MATERIALS
@@ -10,13 +11,18 @@ from whitecap.recipes import BUILT_IN
 
 
 def learn_merges() -> list[list[str]]:
+    """Each word adds the merges that it lacks. The library's trainer breaks ties differently in every process."""
     text = [path.read_text() for path in BUILT_IN.values()]
     text += ["This image contains obstacle obstacles and", *MATERIALS]
-    learner = Tokenizer(models.BPE(end_of_word_suffix="</w>"))
-    learner.pre_tokenizer = pre_tokenizers.Whitespace()
-    trainer = trainers.BpeTrainer(end_of_word_suffix="</w>", show_progress=False)
-    learner.train_from_iterator(map(str.lower, text), trainer)
-    return json.loads(learner.to_str())["model"]["merges"]
+    ranks: dict[tuple[str, str], int] = {}
+    for word in sorted(set(re.findall("[a-z]+", " ".join(text).lower()))):
+        parts = [*word[:-1], f"{word[-1]}</w>"]
+        while pairs := list(pairwise(parts)):
+            best = min(pairs, key=lambda pair: ranks.get(pair, len(ranks)))
+            ranks.setdefault(best, len(ranks))
+            start = pairs.index(best)
+            parts[start : start + 2] = ["".join(best)]
+    return [list(pair) for pair in ranks]
 
 
 def byte_level_tokenizer(merges: list[list[str]] | None = None, **options: str) -> CLIPTokenizer:

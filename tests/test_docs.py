@@ -13,7 +13,6 @@ import torch
 from PIL import Image
 
 import whitecap as package
-from support.data import lars
 from support.tools import REPOSITORY, read, records, save, whitecap, write
 from whitecap.bundle.manifest import Bundle
 from whitecap.recipes import STARTERS, load_recipe
@@ -43,14 +42,14 @@ def commands(page):
 
 
 @pytest.fixture
-def folder(tmp_path, monkeypatch, starter_bundle, real_pairs):
+def folder(tmp_path, monkeypatch, starter_bundle, real_pairs, data):
     """The working folder, with `bundle`, `my-data`, `real-test` and `site`."""
     monkeypatch.chdir(tmp_path)
     shutil.copytree(starter_bundle, "bundle")
     shutil.copytree(real_pairs, "my-data")
     write(Path("my-data/classes.csv"), "id,name\n0,obstacle\n1,water\n2,sky\n4,ignore\n")
     write(Path("real-test/classes.csv"), "id,name\n0,obstacle\n1,water\n2,sky\n255,ignore")
-    *tested, frame = lars().sources[6:9]
+    *tested, frame = package.Dataset.open(data / "lars/val").sources[6:9]
     for source in tested:
         save(Path("real-test/images", source.photo.name), Image.open(source.photo).resize((640, 360)))
         save(Path("real-test/masks", source.mask.name), Image.open(source.mask).resize((640, 360), NEAREST))

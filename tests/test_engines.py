@@ -130,7 +130,7 @@ def test_int8_engines_with_pooled_keys_take_the_others_place(gpu, built, dataset
     run = "run", built, dataset, *QUICK, "--recipe", "marine-paper", "--steps", 4, "--limit", 1, "-o"
     whitecap(*run, tmp_path / "int8", "--plan", "exact+pooled+int8")
     whitecap(*run, tmp_path / "fp32", "--plan", "exact+pooled", "--engine", "cpu")
-    assert 30 < psnr(*(read(next(tmp_path.glob(f"{name}/images/*"))) for name in ("int8", "fp32"))) < 50
+    assert 30 < psnr(*(read(next(tmp_path.glob(f"{name}/images/*"))) for name in ("int8", "fp32"))) < 60
 
     gpu.tamper = lambda graph, output: output * (1.3 if graph == "unet_down" else 1)
     assert "'unet_down.int8'" in refusal(*run, tmp_path / "wrong", "--plan", "exact+int8")

@@ -51,6 +51,11 @@ def test_coco_keeps_to_the_train_split_and_refuses_boxes(data):
     assert "Boxes alone are no segmentation labels" in inspect(data / "formats/coco/coco_instances").faults[0]
 
 
+def nothing_placed(folder):
+    """So that a sample's label is its source's."""
+    return "--recipe", write(folder / "recipe.toml", "composite.placed_objects = 0")
+
+
 def test_a_coco_dataset_runs(marine_bundle, tmp_path):
     outlines = {
         1: [0, 0, 128, 0, 128, 32, 0, 32],
@@ -64,7 +69,7 @@ def test_a_coco_dataset_runs(marine_bundle, tmp_path):
     }
     write(tmp_path / "data/_annotations.coco.json", "\ufeff" + json.dumps(fields))
     save(tmp_path / "data/día.png", noise_photo((64, 128)))
-    whitecap("run", marine_bundle, tmp_path / "data", "-o", tmp_path / "out", *QUICK)
+    whitecap("run", marine_bundle, tmp_path / "data", "-o", tmp_path / "out", *QUICK, *nothing_placed(tmp_path))
     assert np.bincount(read(tmp_path / "out" / records(tmp_path / "out")[0]["mask"]).ravel()).tolist() == [
         0,
         4096,
@@ -119,9 +124,8 @@ def test_the_source_layout_keeps_folders_names_and_encoding(marine_bundle, tmp_p
         tmp_path / "data/labelmap.txt",
         "# label:color_rgb:parts:actions\nboat:255,0,0::\nwater:0,0,255::\nsky:0,255,255::",
     )
-    whitecap(
-        "run", marine_bundle, tmp_path / "data", "-o", tmp_path / "out", *QUICK, "--layout", "source", "--count", 2
-    )
+    options = *QUICK, *nothing_placed(tmp_path), "--layout", "source", "--count", 2
+    whitecap("run", marine_bundle, tmp_path / "data", "-o", tmp_path / "out", *options)
     out = tmp_path / "out/train"
     assert sorted(path.name for path in out.glob("*/day 1/*")) == [
         "x_wc000.JPG",
