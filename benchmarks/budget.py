@@ -94,7 +94,7 @@ def large_photos(out: Path) -> Iterator[Row]:
 
 
 def main() -> None:
-    starter = bundle("starter-marine", "marine", starter=True)
+    starter = bundle("starter-paper", "marine-paper", starter=True)
     run = ["run", starter, DATA / "mastr1325-layout", "--plan", "steps-10"]
     rows = []
     with tempfile.TemporaryDirectory() as name:

@@ -81,7 +81,7 @@ def words_for(arguments: list[object], options: dict[str, object]) -> list[objec
 
 
 def main() -> None:
-    starter, small = bundle("starter-marine", "marine", starter=True), DATA / "mastr1325-layout"
+    starter, small = bundle("starter-paper", "marine-paper", starter=True), DATA / "mastr1325-layout"
     with tempfile.TemporaryDirectory() as name:
         out = Path(name)
         shutil.rmtree(starter / "heads", ignore_errors=True)

@@ -23,7 +23,7 @@ def first_sample_seconds(starter: Path) -> float:
 
 
 def main() -> None:
-    starter = bundle("starter-marine", "marine", starter=True)
+    starter = bundle("starter-paper", "marine-paper", starter=True)
     idle = first_sample_seconds(starter)
     others = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(BUSY_PROCESSES)]
     try:
