@@ -12,11 +12,12 @@ from PIL import ExifTags, Image, ImageOps
 
 from whitecap.arrays import Mask, Size
 from whitecap.datasets.classes import ClassTable
-from whitecap.datasets.images import opened, orientation_of, upright_size
+from whitecap.datasets.images import opened, orientation_of, pixel_count, upright_size
 from whitecap.errors import WhitecapError
 
 Item = TypeVar("Item")
 FILE_OR_ARRAY = (Path, str, np.ndarray)
+PIXELS_AT_START = 64 * 1920 * 1080
 
 
 class Drawing(Protocol):
@@ -80,6 +81,13 @@ def spread(items: Sequence[Item], count: int) -> list[Item]:
     """At most `count`, evenly spaced: neighbouring frames show the same scene."""
     count = min(count, len(items))
     return [items[index] for index in np.linspace(0, len(items), count, endpoint=False).astype(int)]
+
+
+def spread_photos(sources: Sequence[Source], count: int) -> list[Source]:
+    """Of those with a photo, as many as can be decoded at a run's start: at most `count`, and fewer if large."""
+    some = spread([source for source in sources if source.photo is not None], count)
+    pixels = next(filter(None, (pixel_count(one.photo) for one in some if one.photo is not None)), 1)
+    return spread(some, max(PIXELS_AT_START // pixels, 1))
 
 
 def fitted_to_photo(mask: Mask, mask_orientation: int, source: Source) -> Mask:

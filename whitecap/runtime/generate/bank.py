@@ -11,9 +11,8 @@ from whitecap.arrays import Floats, Photo, Region, Size
 from whitecap.datasets.classes import ClassTable
 from whitecap.datasets.dataset import Dataset
 from whitecap.datasets.folder_names import TRAIN
-from whitecap.datasets.images import pixel_count
 from whitecap.datasets.instances import Instance, instances_in
-from whitecap.datasets.sources import Source, spread
+from whitecap.datasets.sources import Source, spread_photos
 from whitecap.errors import WhitecapError
 from whitecap.imaging.regions import Part, dilated, grown
 from whitecap.imaging.resize import resize_region
@@ -24,7 +23,6 @@ from whitecap.runtime.generate.visibility import is_visible
 from whitecap.threads import in_parallel
 
 MOST_SOURCES = 400
-MOST_PIXELS = 64 * 1920 * 1080  # fewer sources are searched if they are large
 MOST_FROM_ONE = 4  # objects of one source, so that a marina does not fill the bank
 PATCHES_FOR_ONE = 3  # object
 PATCH_SIDE = 1 / 14  # of the photo's width, at most
@@ -54,9 +52,7 @@ class Bank:
 
 def collect_bank(dataset: Dataset, table: ClassTable, waters: Sequence[str], progress: Progress) -> Bank:
     """From all over the dataset, so the bank is the same whatever the shard or the limit."""
-    some = spread(_training_sources(dataset), MOST_SOURCES)
-    pixels = next(filter(None, (pixel_count(one.photo) for one in some if one.photo is not None)), 1)
-    some = spread(some, max(MOST_PIXELS // pixels, 1))
+    some = spread_photos(_training_sources(dataset), MOST_SOURCES)
 
     def bank_of(source: Source) -> Bank:
         try:
@@ -104,7 +100,7 @@ def _training_sources(dataset: Dataset) -> list[Source]:
     """An object of a held-out frame must not reach a sample of another split."""
     splits = {source.split for source in dataset.sources}
     wanted = splits if len(splits) == 1 else {TRAIN if TRAIN in splits else None}
-    return [source for source in dataset.sources if source.split in wanted and source.photo is not None]
+    return [source for source in dataset.sources if source.split in wanted]
 
 
 def _bank_of(photo: Photo, seascape: Seascape, floating: list[Instance], source: str) -> Bank:

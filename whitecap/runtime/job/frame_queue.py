@@ -10,9 +10,8 @@ from typing import NamedTuple
 
 from whitecap.arrays import Size
 from whitecap.datasets.frames import FrameIndex, Thumbnail, list_frames
-from whitecap.datasets.images import pixel_count
 from whitecap.datasets.records import Record
-from whitecap.datasets.sources import Source, spread
+from whitecap.datasets.sources import Source, spread_photos
 from whitecap.progress import Progress, silent, when_slow
 from whitecap.runtime.job.deadline import Deadline
 from whitecap.runtime.job.frame_ranking import FrameRanking, thumbnail_of
@@ -20,7 +19,6 @@ from whitecap.runtime.job.maker import SampleMaker
 from whitecap.threads import in_parallel
 
 MOST_LABELLED = 256  # photos that the frames are compared with
-MOST_LABELLED_PIXELS = 64 * 1920 * 1080
 RANKING_SHARE = 0.5  # of a budget, after which picks are made from the frames that have been read
 LEAST_LEFT = 0.5  # seconds of a budget, below which no frame is read
 MOST_TRIES = 3  # frames for each sample that is wanted, where the head cannot read them
@@ -148,7 +146,5 @@ class FrameQueue:
     @cached_property
     def _labelled(self) -> Sequence[Thumbnail | None]:
         dataset = self._maker.dataset
-        some = spread([source for source in dataset.sources if source.photo is not None], MOST_LABELLED)
-        pixels = next(filter(None, (pixel_count(one.photo) for one in some if one.photo is not None)), 1)
-        some = spread(some, max(MOST_LABELLED_PIXELS // pixels, 1))
+        some = spread_photos(dataset.sources, MOST_LABELLED)
         return list(in_parallel(lambda source: thumbnail_of(dataset, source), some))

@@ -13,13 +13,13 @@ from whitecap.datasets.images import opened, upright_size
 from whitecap.datasets.provenance import is_generated
 from whitecap.datasets.sources import Source
 from whitecap.errors import WhitecapError
+from whitecap.runtime.job.weather_mix import GOLDEN
 from whitecap.threads import in_parallel
 
 THUMBNAIL = Size(12, 8)
 NEAR_DUPLICATE = 6  # levels of 255: the RMS difference of two thumbnails, under which they count once
 FIRST_POOL = 32  # frames that the first pick is made from
 GROWTH = 512  # frames that are read for each later pick, at least
-GOLDEN = (5**0.5 - 1) / 2
 
 
 def thumbnail_of(dataset: Dataset, source: Source) -> Thumbnail | None:
