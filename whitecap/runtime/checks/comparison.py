@@ -23,7 +23,8 @@ CLOSE_SIDE = WHOLE.width / 8  # a close look is at least this wide, and three ti
 CLEARANCE = 8  # around a labelled object, where its blur and its reflection begin
 SPECK = 5  # an invented object must fill a square of this side
 NOT_CLEAR = -3  # the log-odds that pixels outside the clear lend to a square on its border
-SUSPECTS = 4  # places in open water or ground that get a close look
+SUSPECTS = 4  # places in open water or ground that always get a close look
+MOST_SUSPECTS = 12  # where glitter or reflections look like objects too, and would take all of those
 CONFIDENT = 0.1  # a pixel's label is disputed where the judge gives it less than this
 
 
@@ -99,7 +100,7 @@ def compare(predictor: Predictor, label: Label) -> Comparison:
     whole = predictor.whole()
     classes = enlarged(whole.classes, WHOLE)
     object_windows = [window for _, part in label.objects if (window := window_on(part.box))]
-    suspect_windows = list(suspects(enlarged(whole.false_object[None], WHOLE)[0], label.clear))
+    suspect_windows = list(suspects(enlarged(whole.false_object[None], WHOLE)[0], label.clear, MOST_SUSPECTS))
     windows = object_windows + suspect_windows
     close = dict(zip(windows, predictor.close(windows), strict=True))
 
@@ -112,7 +113,8 @@ def compare(predictor: Predictor, label: Label) -> Comparison:
     faults = {
         "layout": Fault(share, f"wrong layout: {share:.1%} of the pixels contradict the label"),
         "lost": max(lost, key=lambda fault: fault.score, default=Fault()),
-        "invented": max(invented, key=lambda fault: fault.score, default=Fault()),
+        # Further suspects can only become ignore, or a picture with much glitter would be rejected more often.
+        "invented": max(invented[:SUSPECTS], key=lambda fault: fault.score, default=Fault()),
     }
     # A likely object that is too doubtful to reject the picture must not be labelled water either.
     disputed = contradicted | (dilated(likely_objects, CLEARANCE) & label.clear)
@@ -127,12 +129,12 @@ def window_on(box: Box) -> Window | None:
     return Window.around(*centre_of(box), side) if side < WHOLE.width / 2 else None
 
 
-def suspects(objectness: Floats, clear: Region) -> Iterator[Window]:
-    """Windows on the places in `clear` that look most like an object."""
+def suspects(objectness: Floats, clear: Region, most: int = SUSPECTS) -> Iterator[Window]:
+    """Windows on the places in `clear` that look most like an object. Past the first few, only on likely ones."""
     left = ndimage.uniform_filter(objectness * clear, SPECK) * clear
-    for _ in range(SUSPECTS):
+    for number in range(most):
         y, x = divmod(int(left.argmax()), left.shape[1])
-        if left[y, x] <= 0:
+        if left[y, x] <= (0 if number < SUSPECTS else 0.5):
             return
         yield Window.around(y, x, CLOSE_SIDE)
         left[grown((slice(y, y), slice(x, x)), round(CLOSE_SIDE / 3))] = 0
