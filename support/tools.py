@@ -50,6 +50,15 @@ def records(folder):
     return [json.loads(line) for line in (folder / "samples.jsonl").read_text().splitlines()]
 
 
+def forget(folder, name):
+    """Deletes a sample's line, which has it made again."""
+    write(folder / "samples.jsonl", "".join(json.dumps(one) + "\n" for one in records(folder) if one["name"] != name))
+
+
+def named(folder, status="kept"):
+    return {record["name"]: record for record in records(folder) if record["status"] == status}
+
+
 def read(path):
     return np.asarray(Image.open(path))
 
@@ -93,6 +102,26 @@ def marine_dataset(folder, count=2):
         save(folder / f"images/{index}.png", noise_photo((64, 128), index))
     write(folder / "classes.csv", MARINE_CLASSES)
     return folder
+
+
+def buoy_dataset(folder, indices, masks="masks"):
+    """Each source has a buoy of its own that floats freely, so the bank has objects."""
+    for index in indices:
+        mask = np.ones((128, 256), np.uint8)
+        mask[:48] = 2
+        mask[84:96, 20 + 9 * index : 40 + 9 * index] = 0
+        colours = np.uint8([(200, 40, 30), (30, 70 + 7 * index, 110), (170, 200, 230)])
+        save(folder / f"{masks}/{index}.png", mask)
+        save(folder / f"images/{index}.jpg", colours[mask] + noise_photo(mask.shape, index) // 16, quality=95)
+    write(folder / "classes.csv", MARINE_CLASSES)
+    return folder
+
+
+def repaint(path, rows, columns, class_id):
+    """Corrects a mask."""
+    mask = read(path).copy()
+    mask[rows, columns] = class_id
+    save(path, mask)
 
 
 def psnr(found, wanted, peak=255):

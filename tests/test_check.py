@@ -23,14 +23,17 @@ from support.tools import (
 )
 from whitecap.arrays import Size
 from whitecap.bundle.engines import open_networks, profiles
+from whitecap.bundle.graphs import WHOLE
 from whitecap.bundle.manifest import Bundle
 from whitecap.datasets.stats import StatsReader, most_useful_first
 from whitecap.engines.selection import cache_for_target
 from whitecap.files import read_arrays
 from whitecap.imaging.resize import resize_photo
 from whitecap.recipes import revise
+from whitecap.recipes.schema import WATERS
 from whitecap.runtime.checks import calibration, training_features
 from whitecap.runtime.checks.checker import Checker
+from whitecap.runtime.checks.comparison import Label, Prediction, compare
 from whitecap.runtime.checks.reference import covering_every_class, folds_of
 from whitecap.runtime.checks.segmenters import ClipSeg
 from whitecap.runtime.diffusion.vae import to_signed
@@ -133,7 +136,7 @@ def test_a_stopped_fit_resumes_and_a_damaged_head_is_fitted_again(starter_bundle
     )
     next(package.run(bundle, real_pairs, steps=1))
     assert 0 < len(whole_views) < 5  # of 20
-    (head,) = (bundle / "heads").iterdir()
+    (head,) = (path for path in (bundle / "heads").iterdir() if path.suffix != ".lock")
     np.testing.assert_equal(read_arrays(head), read_arrays(starter_bundle / "heads" / head.name))
 
     fitted = package.run(bundle, real_pairs)._maker.checker
@@ -257,3 +260,24 @@ def test_rare_classes_and_small_obstacles_come_first():
     sources = sources_with([7], 10)
     sources[4].mask[58:61, 20:23] = 0
     assert [one.source.name for one in most_useful_first(stats_of(sources), 1 / 16)][:3] == ["007", "004", "000"]
+
+
+def test_an_object_becomes_ignore_although_glitter_looks_more_like_one():
+    spots = [(300, 40 + 70 * index) for index in range(7)]  # the last is the object
+    false_object = np.full(WHOLE[::-1], 0.01, np.float32)
+    for y, x in spots:
+        false_object[y - 4 : y + 4, x - 8 : x + 8] = 0.8 if (y, x) == spots[-1] else 0.9
+    water = np.float32([0, 1, 0])[:, None, None] * np.ones((8, 8), np.float32)
+
+    class Judge:
+        def whole(self):
+            return Prediction(water, false_object)
+
+        def close(self, windows):
+            has_object = [window.left < spots[-1][1] < window.left + window.side for window in windows]
+            return [Prediction(water, np.full((8, 8), 0.9 if one else 0.01, np.float32)) for one in has_object]
+
+    mask = np.ones(WHOLE[::-1], np.uint8)
+    label = Label.of(mask, mask > 0, MASTR.ready(), ["obstacle", "water", "sky"], WATERS)
+    disputed = compare(Judge(), label).disputed
+    assert [disputed[spot] for spot in spots] == [False] * 6 + [True]

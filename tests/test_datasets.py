@@ -3,6 +3,7 @@ import pytest
 
 from support.tools import (
     MARINE_CLASSES,
+    noise_photo,
     read,
     refusal,
     save,
@@ -164,3 +165,20 @@ def test_a_bad_row_of_a_label_map_is_named(tmp_path):
 
 def test_spreading_over_few_items_costs_nothing_however_many_are_allowed():
     assert spread("abc", 10**12) == ["a", "b", "c"]
+
+
+def test_inspect_shows_sizes_and_photos_without_labels(tmp_path):
+    mask = np.ones((300, 640), np.uint8)
+    for row, width in enumerate((5, 9, 10, 39, 40)):
+        mask[20 * row : 20 * row + 5, :width] = 0
+    for name, one in (("a", mask), ("b", seascape()), ("c", seascape())):
+        save(tmp_path / f"masks/{name}.png", one)
+        save(tmp_path / f"images/{name}.jpg", noise_photo(one.shape))
+    for name in ("d.jpg", "tuesday/e.jpg"):
+        save(tmp_path / "images" / name, noise_photo((8, 8)))
+    write(tmp_path / "classes.csv", MARINE_CLASSES)
+    for words in ([tmp_path], [tmp_path, "--masks", tmp_path / "masks", "--images", tmp_path / "images"]):
+        printed = whitecap("inspect", *words)
+        assert "Frame sizes: 128x64 (2) and 640x300 (1)." in printed
+        assert "2 small (under 1/64 of the width), 2 medium (under 1/16) and 5 large." in printed
+        assert f"Photos without a label: 2, such as {tmp_path / 'images/d.jpg'}." in printed

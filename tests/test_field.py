@@ -21,6 +21,7 @@ from support.tools import (
     QUICK,
     REPOSITORY,
     contents,
+    forget,
     marine_dataset,
     records,
     refusal,
@@ -152,7 +153,7 @@ def test_merged_shards_are_the_unsharded_run(command, tmp_path):
 def test_merge_says_what_is_missing_and_refuses_what_does_not_belong(command, tmp_path):
     for index in (1, 2):
         whitecap(*command, "--shard", f"{index}/4", "-o", tmp_path / f"shard-{index}")
-    next(tmp_path.glob("shard-1/images/*")).unlink()
+    forget(tmp_path / "shard-1", records(tmp_path / "shard-1")[0]["name"])
     printed = warnings_of("merge", tmp_path / "shard-1", tmp_path / "shard-2", "-o", tmp_path / "merged")
     assert "These shards are missing: 3/4, 4/4." in printed
     assert "shard-1 holds only 1 of its 2 samples" in printed

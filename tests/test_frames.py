@@ -251,6 +251,19 @@ def test_new_frames_extend_a_folder_even_if_old_ones_are_gone(run, tmp_path):
     assert run()[0] == run(frames=None)[0] == []
 
 
+def test_a_frames_sample_is_vetoed_its_folder_renamed_and_a_total_reached(run, tmp_path):
+    add_frames(tmp_path / "frames", [1, 2, 3])
+    first, second, *_ = (sample for sample in run(limit=3)[0] if sample.details.get("frame"))
+    (tmp_path / "frames/frames").rename(tmp_path / "frames/monday")
+    assert run(limit=3)[0] == []
+    package.veto(tmp_path / "out", [first.name, second.name])
+    (tmp_path / "frames/monday" / second.source.rpartition("/")[2]).unlink()
+    assert [(sample.source, sample.variant) for sample in run(limit=3)[0]] == [(first.source, 1)]
+
+    made, _ = run("total", total=10)
+    assert Counter(bool(sample.details.get("frame")) for sample in made) == {False: 5, True: 5}
+
+
 @pytest.mark.parametrize("options", [{}, {"weather": "fog=0.5", "batch_size": 2}])
 def test_a_resumed_run_with_frames_is_an_unbroken_one(run, tmp_path, monkeypatch, options):
     monkeypatch.setattr(frame_ranking, "FIRST_POOL", 2)

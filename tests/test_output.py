@@ -3,7 +3,6 @@
 import errno
 import shutil
 
-import numpy as np
 import pytest
 from click.testing import CliRunner
 
@@ -91,16 +90,11 @@ def test_samples_are_not_removed_because_their_records_were(command, tmp_path):
     assert len([*tmp_path.glob("out/images/*")]) == 2
 
 
-def test_a_changed_source_is_noticed(command, tmp_path):
-    whitecap(*command)
-    save(tmp_path / "data/images/1.png", np.zeros_like(read(tmp_path / "data/images/1.png")))
-    assert "masks/1.png or its photo has changed" in refusal(*command, "--count", 2)
-
-
 def test_a_second_run_at_the_same_time_is_refused(command, marine_bundle, tmp_path):
     first = package.run(marine_bundle, tmp_path / "data", tmp_path / "out", size="128x64", filter=False, steps=2)
     next(first)
     assert "Another run is writing" in refusal(*command)
+    assert "Another run is writing" in refusal("veto", tmp_path / "out", "masks/0.png")
     assert len([*first]) == 1
 
 
@@ -135,9 +129,9 @@ def test_finished_samples_outlive_their_records_and_their_images(command, tmp_pa
     assert contents(out) == before
 
     (out / "images").rename(tmp_path / "ashore")
-    whitecap(*command, "--limit", 1)
-    assert len(records(out)) == len([*out.glob("masks/*")]) == 4
-    whitecap(*command, "--count", 2)
+    assert "0 kept, 0 rejected, 0 skipped, 0 failed, 4 from before" in whitecap(*command, "--count", 2)
+    assert (len([*out.glob("masks/*")]), (out / "images").exists()) == (4, False)
+    (tmp_path / "ashore").rename(out / "images")
     assert contents(out) == before
 
 

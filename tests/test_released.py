@@ -8,7 +8,22 @@ import numpy as np
 import pytest
 
 import whitecap as package
-from support.tools import contents, noise_photo, psnr, read, records, refusal, seascape, warnings_of, whitecap
+from support.tools import (
+    contents,
+    forget,
+    named,
+    noise_photo,
+    psnr,
+    read,
+    records,
+    refusal,
+    repaint,
+    save,
+    seascape,
+    warnings_of,
+    whitecap,
+    write,
+)
 
 
 @pytest.fixture
@@ -34,8 +49,11 @@ def test_a_run_resumes_on_its_own_plan_and_makes_the_same_sample(unpack, archive
     kept, deleted = before = records(out)
     picture, mask = read(out / deleted["image"]), read(out / deleted["mask"])
     (out / deleted["image"]).unlink()
+    assert "2 from before" in whitecap("run", *words, "-o", out, "--no-filter")
+    assert not (out / deleted["image"]).exists()
+    forget(out, deleted["name"])
     assert "1 from before" in whitecap("run", *words, "-o", out, "--no-filter")
-    assert records(out)[0] == kept
+    assert records(out)[0].items() >= kept.items()
     assert [(one["name"], one["plan"]) for one in records(out)] == [(one["name"], one["plan"]) for one in before]
     assert psnr(read(out / deleted["image"]), picture) > 55
     assert np.array_equal(read(out / deleted["mask"]), mask)
@@ -89,3 +107,39 @@ def test_a_released_bundle_makes_full_size_samples_when_it_is_given_todays_recip
     (old,), (new,) = (package.run("bundle", dataset, filter=False, steps=1, recipe=name) for name in (None, "marine"))
     assert (old.mask.shape, old.details["weather"]) == ((64, 128), None)
     assert (new.mask.shape, bool(new.details["weather"])) == ((150, 300), True)
+
+
+def test_a_folder_of_output_format_2_is_reviewed_corrected_and_grown(unpack):
+    unpack("format-2")
+    unpack("output-2")
+    out, run = Path("foggy"), ["run", "bundle", "lars", "-o", "foggy", "--no-filter", "--recipe", "own.toml"]
+    before = contents(out)
+    printed = whitecap(*run, "--weather", "fog=1")
+    assert ("2 from before" in printed, "Plan: steps-3" in printed, contents(out)) == (True, True, before)
+
+    first, second = (Path(f"lars/train/semantic_masks/a_{index}.png") for index in range(2))
+    save(first, read(first), compress_level=0)
+    whitecap("veto", out, "train/semantic_masks/a_1.png")
+    assert "1 kept, 0 rejected, 0 skipped, 0 failed, 1 from before" in whitecap(*run, "--weather", "night=1")
+    assert sorted(record["weather"] for record in named(out).values()) == ["fog", "night"]
+    run_file = json.loads((out / "run.json").read_text())
+    assert (run_file["format"], run_file["made_with"]["earlier"]["weather"]) == (3, {"fog": 1})
+
+    repaint(second, slice(80, 92), slice(100, 120), 1)  # both samples hold this buoy
+    assert "Withdrew 2 samples" in whitecap(*run)
+
+
+def test_a_mirrored_folder_of_output_format_2_gets_its_list(unpack):
+    unpack("format-2")
+    unpack("output-2")
+    whitecap("run", "bundle", "lars", "-o", "like-lars", "--no-filter", "--recipe", "marine", "--layout", "source")
+    assert Path("like-lars/train/image_list.txt").read_text() == "a_0_wc000\na_1_wc000\n"
+
+
+def test_a_released_tuning_and_folder_outlast_an_edited_phrase(unpack):
+    unpack("format-2")
+    recipe = write(Path("edited.toml"), 'prompt.scenes = ["in a sandstorm"]')
+    assert "Plan: steps-3" in whitecap(
+        "run", "bundle", "data", "-o", "out", "--no-filter", "--count", 2, "--recipe", recipe
+    )
+    assert ["sandstorm" in record["prompt"] for record in records(Path("out"))] == [False, False, True, True]

@@ -87,9 +87,21 @@ def test_records_name_the_weather_and_the_summary_shows_both_shares(marine_bundl
     assert re.search(r"weather +asked for +got\nfog +70% +70%\nnight +30% +30%", printed)
     for record in records(tmp_path):
         assert record["styles"][-1] in MARINE.weathers[record["weather"]].phrases
-    assert "7 fog, 3 night." in (tmp_path / "report.html").read_text()
+    assert "<td>fog<td>7<td>7<td>70%" in (tmp_path / "report.html").read_text()
     assert json.loads((tmp_path / "run.json").read_text())["settings"]["weather"] == {"fog": 0.7, "night": 0.3}
-    assert "differs in its weather" in refusal("run", marine_bundle, dataset, "-o", tmp_path, *QUICK)
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_a_new_mix_holds_for_the_new_samples_as_the_dataset_grows(marine_bundle, hard_fog, tmp_path, seed):
+    def run(sources, **options):
+        data = marine_dataset(tmp_path / "data", sources)
+        made = package.run(marine_bundle, data, tmp_path / "out", seed=seed, **OPTIONS | options)
+        return [sample.record() for sample in made]
+
+    run(6, count=3, weather="night=1")
+    second = run(9, count=8)
+    assert worst_error(second) <= 0.05
+    assert worst_error(second + run(11, count=8) + run(11, total=100)) <= 0.05
 
 
 @pytest.mark.parametrize("seed", range(4))

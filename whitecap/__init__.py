@@ -3,10 +3,10 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 if TYPE_CHECKING:
-    from whitecap.api import build, check, doctor, evaluate, export, finetune, inspect, merge, run, tune
+    from whitecap.api import build, check, doctor, evaluate, export, finetune, inspect, merge, run, tune, veto
     from whitecap.datasets.class_files import read_classes
     from whitecap.datasets.dataset import Dataset
     from whitecap.datasets.sample import Sample
@@ -31,6 +31,7 @@ __all__ = [
     "read_classes",
     "run",
     "tune",
+    "veto",
 ]
 
 _MODULES = {

@@ -19,6 +19,8 @@ from whitecap.datasets.classes import ClassTable
 from whitecap.datasets.dataset import Dataset
 from whitecap.datasets.inspection import Inspection, inspect_dataset
 from whitecap.datasets.merging import merge_shards
+from whitecap.datasets.output import OutputFolder
+from whitecap.datasets.vetoing import veto_samples
 from whitecap.engines.graph import Precision
 from whitecap.errors import Finding, WhitecapError
 from whitecap.evaluation.check import Check
@@ -168,7 +170,9 @@ def run(
     split: str | None = None,
     frames: Where | None = None,
     reference: DatasetLike | None = None,
-    count: int = 1,
+    refit: bool = False,
+    count: int | None = None,
+    total: int | None = None,
     limit: int | None = None,
     seed: int = 0,
     steps: int | None = None,
@@ -194,6 +198,8 @@ def run(
     settings = Settings(
         began=time.monotonic() if began is None else began,
         count=count,
+        total=total,
+        refit=refit,
         limit=limit,
         seed=seed,
         steps=steps,
@@ -214,6 +220,20 @@ def run(
     )
     opened = _dataset(dataset, classes, images, masks, split).real()
     return Run(_bundle(bundle), opened, None if out is None else Path(out), settings, progress)
+
+
+@checks_arguments
+def veto(out: Where, names: Where | Sequence[Where], *, undo: bool = False) -> list[dict[str, Any]]:
+    """Move samples out of a run's training set, or with `undo` back. Returns the records that changed.
+
+    A name is a sample's, the path of one of its files, or a source's, which stands for all of its samples.
+    """
+    listed = [str(name) for name in ([names] if isinstance(names, str | Path) else names)]
+    output = OutputFolder.of_a_run(Path(out))
+    with output.locked():
+        changed = veto_samples(output, listed, undo)
+        write_report(output.path)
+    return changed
 
 
 @checks_arguments

@@ -1,9 +1,10 @@
 """Hashing, and writing that a power cut cannot leave half done."""
 
 import hashlib
+import json
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path, PurePath
 from typing import Any, BinaryIO
 from zipfile import BadZipFile
@@ -27,6 +28,22 @@ def read_arrays(path: Path) -> dict[str, NDArray[Any]] | None:
             return dict(stored)
     except (OSError, EOFError, ValueError, BadZipFile):
         return None
+
+
+def json_lines(path: Path) -> Iterator[Any]:
+    """Of a file that may be missing, without the lines that a kill tore."""
+    with suppress(FileNotFoundError), path.open("rb") as lines:
+        for line in lines:
+            try:
+                yield json.loads(line)
+            except ValueError:
+                continue
+
+
+def append_json_lines(path: Path, values: Sequence[object]) -> None:
+    if values:
+        with path.open("a") as file:  # the break comes first, to close a line that a kill tore
+            file.writelines("\n" + json.dumps(value) for value in values)
 
 
 def partial_path(path: Path) -> Path:

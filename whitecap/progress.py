@@ -36,6 +36,10 @@ def track(items: Sequence[Item], stage: str, progress: Progress) -> Iterator[Ite
         progress(stage, len(items), len(items))
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
 def duration(seconds: float) -> str:
     if seconds < 100:
         return f"{seconds:.{2 if seconds < 1 else 1}f} s"

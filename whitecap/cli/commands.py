@@ -99,7 +99,9 @@ def build(**options: Any) -> None:
 @click.option("-o", "--out", required=True, metavar="FOLDER", help="New, empty, or a run to resume.")
 @click.option("--frames", metavar="FOLDER", help="Unlabelled photos of the site. Half the samples come from them.")
 @click.option("--reference", metavar="REAL", help="Real pairs to fit the check on. Default: the dataset.")
-@click.option("--count", default=1, help="Variants of each source.")
+@click.option("--refit", is_flag=True, help="Fit the check again. Otherwise a folder keeps the one that it began with.")
+@click.option("--count", type=int, help="Variants of each source. Default: 1.")
+@click.option("--total", type=int, help="Go on until the folder has this many kept samples.")
 @click.option("--limit", type=int, help="Use only this many sources.")
 @click.option("--seed", default=0, help="The same seed makes the same samples.")
 @click.option("--steps", type=int, help="Denoising steps. Default: the recipe's.")
@@ -138,6 +140,18 @@ def run(bundle: str, out: str, no_filter: bool, dry_run: bool, **options: Any) -
         finish(made)
     if statuses["failed"]:
         raise whitecap.WhitecapError(f"{statuses['failed']} samples failed. The first: {samples.summary.first_failure}")
+    if samples.queue.rounds and samples.queue.rounds.has_given_up and statuses["kept"] < samples.queue.left:
+        raise whitecap.WhitecapError("--total was not reached, as no source gives a sample that is kept.")
+
+
+@main.command()
+@click.argument("out")
+@click.argument("names", metavar="NAME...", nargs=-1, required=True)
+@click.option("--undo", is_flag=True, help="Put vetoed samples back.")
+def veto(out: str, names: tuple[str, ...], undo: bool) -> None:
+    """Move samples out of the training set. NAME is a sample, one of its files, or a source for all of its samples."""
+    changed = whitecap.veto(out, names, undo=undo)
+    results.show_veto(changed, Path(out), undo)
 
 
 @main.command()

@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 from collections import Counter
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from whitecap.cli.console import say, table
-from whitecap.progress import duration
+from whitecap.cli.console import command_line, say, table
+from whitecap.progress import counted, duration
 
 if TYPE_CHECKING:
     from whitecap.bundle.build import Build
     from whitecap.bundle.manifest import Bundle
     from whitecap.datasets.inspection import Inspection
+    from whitecap.datasets.records import Record
     from whitecap.evaluation.check import Check, Score
     from whitecap.evaluation.result import Evaluation
     from whitecap.runtime.job.forecast import Forecast
     from whitecap.runtime.job.run import Run
+    from whitecap.runtime.job.run_folder import RunFolder
     from whitecap.runtime.job.tuning import Tuning
 
 MOST_FAULTS_SHOWN = 10
@@ -50,6 +53,12 @@ def show_inspection(inspection: Inspection, written_to: str | None) -> None:
         say(f"Splits: {', '.join(f'{count} in {name}' for name, count in counts.items())}. `run` uses train.")
     for note in inspection.dataset.notes:
         say(note)
+    say(f"Frame sizes: {_commonest(inspection.frame_sizes)}.")
+    if any(inspection.obstacle_sizes.values()):
+        small, medium, large = inspection.obstacle_sizes.values()
+        say(f"Obstacles: {small} small (under 1/64 of the width), {medium} medium (under 1/16) and {large} large.")
+    if photos := inspection.unlabelled:
+        say(f"Photos without a label: {len(photos)}, such as {photos[0]}. `run --frames` can use them.")
     if inspection.dataset.generated:
         say("Whitecap generated these pictures, so they cannot be sources, a reference or a test set.")
     rows = [
@@ -91,19 +100,25 @@ def show_run(run: Run) -> None:
     if shares := summary.shares():
         rows = [(name, f"{before:.2%}", f"{after:.2%}") for name, (before, after) in shares.items()]
         table(["class", "pixels before", "after"], rows)
-    if kept := run.queue.kept_weathers():
+    if kept := run.queue.history.kept_weathers():
         asked = run.queue.weather_shares
         rows = [(name, f"{share:.0%}", f"{kept[name] / kept.total():.0%}") for name, share in asked.items()]
-        table(["weather", "asked for", "got"], rows)
+        table(["weather", "asked for" if run.settings.weather else "planned", "got"], rows)
     for one in run.added_classes:
         say(f"The dataset has no '{one.name}' class, so the output adds it as id {one.id}.")
     if run.classes[run.classes.ignore_id].is_background:
         say("The class table gives background the role ignore, so doubtful pixels get its id. Do not train on it.")
     for note in (*run.dataset.notes, *(run.queue.frames.notes() if run.queue.frames else ())):
         say(note)
+    if run.folder:
+        _show_folder(run.folder)
     if summary.objects:
         say(f"Objects: {', '.join(f'{count} {fate}' for fate, count in summary.objects.items())}.")
     _show_judges(run.judges)
+    if run.kept_check:
+        say(f"The folder keeps to its check, {run.kept_check.name}. --refit fits one on today's pairs.")
+    elif run.checker and run.settings.refit:
+        say(f"From now on the folder's check is {run.checker.standard.name}. Earlier samples stay as they were judged.")
     if worst := [
         f"{style} ({rejected} of {drawn})" for style, rejected, drawn in summary.style_rejections() if rejected
     ]:
@@ -115,22 +130,63 @@ def show_run(run: Run) -> None:
     counts = [f"{summary.statuses[status]} {status}" for status in ("kept", "rejected", "skipped", "failed")]
     if earlier := run.queue.total - run.queue.left:
         counts.append(f"{earlier} from before")
-    if unmade := run.queue.left - summary.statuses.total() + summary.cut_short:
+    unmade = run.queue.left - run.queue.done_of_left(summary.statuses)
+    if unmade := unmade if run.queue.rounds else unmade + summary.cut_short:
         counts.append(f"{unmade} left for another run")
     say(f"Samples: {', '.join(counts)}.{'' if run.settings.filter else ' Their labels are unchecked.'}")
     if run.starter:
         say(STARTER_NOTICE)
     say(f"Engine: {engine.name} on {engine.device} ({engine.version}). Plan: {run.plan.name}.")
+    _show_lack_of_tuning(run)
+
+
+def show_veto(changed: list[Record], out: Path, undo: bool) -> None:
+    statuses = Counter(record["status"] for record in changed)
+    if not changed:
+        say(f"Nothing changed: {'none of them is vetoed' if undo else 'they are vetoed already'}.")
+    elif undo:
+        say(f"Put {counted(statuses['kept'], 'sample')} back into {out}. Those that were drawn in their place stay.")
+        if statuses["withdrawn"]:
+            say(f"{statuses['withdrawn']} went to {out / 'withdrawn'} instead, as a source has changed since.")
+    else:
+        say(f"Vetoed {counted(len(changed), 'sample')}, into {out / 'vetoed'}. The next run draws others.")
+        say("The same command with --undo puts them back.")
 
 
 def sizes_of(run: Run) -> str:
-    """Such as " at 1920x1080 (19) and 1280x720 (18)"."""
-    sizes = run.summary.sizes
-    if len(sizes) < 2:
-        return "".join(f" at {size}" for size in sizes)
+    return f" at {_commonest(run.summary.sizes)}" if run.summary.sizes else ""
+
+
+def _commonest(sizes: Counter[Any]) -> str:
+    """Such as "1920x1080 (19) and 1280x720 (18)"."""
+    if len(sizes) == 1:
+        return str(*sizes)
     named = [f"{size} ({count})" for size, count in sizes.most_common(MOST_SIZES_SHOWN)]
-    last = "other sizes" if len(sizes) > len(named) else named.pop()
-    return f" at {', '.join(named)} and {last}"
+    last = counted(len(sizes) - len(named), "other size") if len(sizes) > len(named) else named.pop()
+    return f"{', '.join(named)} and {last}"
+
+
+def _show_folder(folder: RunFolder) -> None:
+    changes, out = folder.changes, folder.output.path
+    if changes.renamed:
+        say(f"Found {counted(len(changes.renamed), 'source')} under a new path, such as {changes.renamed[0]}.")
+    if withdrew := folder.moved["withdrew"]:
+        say(f"Withdrew {counted(withdrew, 'sample')} into {out / 'withdrawn'}, as a source has been corrected.")
+    if restored := folder.moved["restored"]:
+        say(f"Put back {counted(restored, 'withdrawn sample')}, as a source is again what it was.")
+    if removed := changes.removed:
+        more = f" and {len(removed) - MOST_FAULTS_SHOWN} more" if len(removed) > MOST_FAULTS_SHOWN else ""
+        say(f"Removed from the dataset: {', '.join(removed[:MOST_FAULTS_SHOWN])}{more}.")
+        say(f"Their samples stay. To take out the first one's: {command_line('veto', out, '--', removed[0])}")
+    for fault in changes.unreadable[:MOST_FAULTS_SHOWN]:
+        say(f"A source has changed and cannot be read, so its samples stay until it can. {fault}")
+    if folder.output.layout and (kinds := folder.output.layout.not_mirrored()):
+        say(f"Not mirrored: {', '.join(kinds)}.")
+
+
+def _show_lack_of_tuning(run: Run) -> None:
+    if run.lacks_tuning:
+        say("The plan is exact, the slowest, as nothing is tuned for this run. `whitecap tune` finds a faster one.")
 
 
 def _show_judges(judges: dict[str, str]) -> None:
@@ -171,6 +227,7 @@ def show_forecast(forecast: Forecast, run: Run) -> None:
     for note in run.dataset.notes:
         say(note)
     say(f"Plan: {forecast.plan}, in batches of {forecast.batch_size}.")
+    _show_lack_of_tuning(run)
     say(f"Engines to build first: {', '.join(forecast.pending_builds) or 'none'}.")
     if forecast.pending_builds:
         say("Samples can be timed once `build` has made those.")

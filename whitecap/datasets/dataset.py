@@ -1,6 +1,6 @@
 """A dataset: its sources, its class table, and how its files are read."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -32,6 +32,7 @@ class Dataset:
     classes: ClassTable
     classes_from: str = ""  # a file, or a known dataset's name; empty where none was found
     notes: tuple[str, ...] = ()  # sentences on which split was used, and what was left out
+    unlabelled: Callable[[], list[Path]] = field(default=list, repr=False, compare=False)  # lists photos with no label
     _encoding: list[Encoding] = field(default_factory=list, init=False, repr=False, compare=False)  # once decided
 
     def __post_init__(self) -> None:
@@ -51,7 +52,7 @@ class Dataset:
     ) -> "Dataset":
         """`split` is train, val, test or all. The default is train, or everything where there are no splits."""
         found = discover(_path(folder), classes, _path(images), _path(masks), split)
-        return cls(found.sources, found.classes, found.classes_from, found.notes)
+        return cls(found.sources, found.classes, found.classes_from, found.notes, found.unlabelled)
 
     def with_classes(self, classes: str | Path | ClassTable) -> "Dataset":
         table, origin = table_and_origin(classes)

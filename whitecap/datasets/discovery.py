@@ -2,8 +2,9 @@
 
 import os
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,6 +13,7 @@ from whitecap.datasets.classes import ClassTable
 from whitecap.datasets.folder_names import NOT_LABELS, parse_name, split_of, words_of
 from whitecap.datasets.layouts import NOT_A_LABEL, all_but, masks_and_photos, masks_beside_photos, pair_up
 from whitecap.datasets.listing import File, Folder, files_in, list_folders, pictures_in, with_parents
+from whitecap.datasets.other_files import unlabelled_photos
 from whitecap.datasets.sources import Source
 from whitecap.datasets.split_lists import find_lists
 from whitecap.datasets.splits import ALL, choose_split, with_listed_splits
@@ -57,6 +59,7 @@ class Discovery:
     classes: ClassTable
     classes_from: str
     notes: tuple[str, ...]
+    unlabelled: Callable[[], list[Path]]  # the photos, in any split. Only `inspect` needs them
 
 
 def discover(
@@ -80,6 +83,7 @@ def discover(
     if not sources or (label_file and not outlines):
         raise _nothing_found(masks or root, folders)
 
+    unlabelled = partial(_unlabelled, folders, images, sources)
     notes = []
     try:
         sources = with_listed_splits(sources, find_lists(root, folders), root)
@@ -91,9 +95,9 @@ def discover(
     notes += split_notes
     notes += [] if mask_folder else _passed_over(folders, mask_files)
     if outlines:
-        return Discovery(sources, *_outline_classes(outlines, classes, root), tuple(notes))
+        return Discovery(sources, *_outline_classes(outlines, classes, root), tuple(notes), unlabelled)
     origin = classes or _find_table(root, sources)
-    return Discovery(sources, *table_and_origin(origin or ClassTable(())), tuple(notes))
+    return Discovery(sources, *table_and_origin(origin or ClassTable(())), tuple(notes), unlabelled)
 
 
 def table_and_origin(classes: Classes) -> tuple[ClassTable, str]:
@@ -112,6 +116,12 @@ def _pictures(
         return mask_files, all_but(mask_files, all_in(images)) if images else []
     mask_files, photos = masks_and_photos(folders, parse_name(root.absolute().name).kind == "mask")
     return mask_files, all_in(images) if images else photos
+
+
+def _unlabelled(folders: list[Folder], images: Path | None, sources: list[Source]) -> list[Path]:
+    if images:
+        folders = [replace(one, kind=one.kind or "photo") for one in list_folders(images)]
+    return unlabelled_photos(folders, sources)
 
 
 def _outlines(root: Path, folders: list[Folder], photos: list[File], only: Path | None) -> "Outlines | None":

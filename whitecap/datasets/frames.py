@@ -1,7 +1,5 @@
 """Unlabelled frames: the photos in a folder, and the output folder's index of those that it has seen."""
 
-import json
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,6 +8,7 @@ from whitecap.datasets.folder_names import TRAIN
 from whitecap.datasets.listing import PICTURE_TYPES, list_folders, pictures_in
 from whitecap.datasets.sources import UNLABELLED, Source
 from whitecap.errors import WhitecapError
+from whitecap.files import append_json_lines, json_lines
 
 FRAME_PREFIX = "frames:"  # of a frame's name in records, which keeps it apart from a labelled source's
 INDEX_FILE = ".frames.jsonl"
@@ -57,10 +56,10 @@ class FrameIndex:
         self._files: dict[str, FrameFile] = {}  # by name
         self.intakes: list[list[str]] = []  # of names
         self.thumbnails: dict[str, Thumbnail | None] = {}  # None for a picture that cannot be used
-        for line in self._stored_lines():
+        for line in json_lines(self._path) if self._path else ():
             self._take(line)
-        known = set(self._files.values())
-        if new := [file for file in files if file not in known]:
+        self._follow_renamed_folders(self._unknown(files))
+        if new := self._unknown(files):
             self._add({"intake": new})
 
     def source(self, name: str) -> Source:
@@ -74,10 +73,13 @@ class FrameIndex:
 
     def store(self) -> None:
         """Only while the output folder is locked."""
-        if self._path and self._unwritten:
-            with self._path.open("a") as file:  # the break comes first, to close a line that a kill tore
-                file.writelines("\n" + json.dumps(line) for line in self._unwritten)
+        if self._path:
+            append_json_lines(self._path, self._unwritten)
         self._unwritten.clear()
+
+    def _unknown(self, files: list[FrameFile]) -> list[FrameFile]:
+        known = set(self._files.values())
+        return [file for file in files if file not in known]
 
     def _add(self, line: dict[str, Any]) -> None:
         self._take(line)
@@ -86,6 +88,8 @@ class FrameIndex:
     def _take(self, line: dict[str, Any]) -> None:
         if "intake" in line:
             self.intakes.append([self._named(FrameFile(*file)) for file in line["intake"]])
+        elif "moved" in line:
+            self._files[line["name"]] = FrameFile(*line["moved"])
         elif stored := line["thumbnail"]:
             self.thumbnails[line["name"]] = Thumbnail(Size(*stored[0]), bytes.fromhex(stored[1]))
         else:
@@ -97,14 +101,16 @@ class FrameIndex:
         self._files[name] = file
         return name
 
-    def _stored_lines(self) -> Iterator[dict[str, Any]]:
-        if self._path and self._path.exists():
-            with self._path.open("rb") as lines:
-                for line in lines:
-                    try:
-                        yield json.loads(line)
-                    except ValueError:
-                        continue
+    def _follow_renamed_folders(self, new: list[FrameFile]) -> None:
+        """A frame that has gone, and a new one of its file name and length, are the same."""
+        gone = {_without_folder(file): name for name, file in self._files.items() if file not in self._present}
+        for file in new:
+            if name := gone.pop(_without_folder(file), None):
+                self._add({"name": name, "moved": file})
+
+
+def _without_folder(file: FrameFile) -> FrameFile:
+    return file._replace(path=file.path.rpartition("/")[2])
 
 
 def _length(path: Path) -> int:

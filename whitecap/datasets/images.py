@@ -26,21 +26,22 @@ def opened(picture: Picture) -> Iterator[Image.Image]:
     if not isinstance(picture, Path):
         yield _from_array(picture)
         return
-    too_large = WhitecapError(
-        f"{picture} is past the limit of {MOST_PIXELS // 10**6} megapixels and {LARGEST_FILE >> 20} MB."
-    )
     try:
-        if picture.stat().st_size > LARGEST_FILE:
-            raise too_large
+        require_within_limit(picture)
         warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # our own limit is lower
         with Image.open(picture) as image:
             if image.width * image.height > MOST_PIXELS:
-                raise too_large
+                raise _too_large(picture)
             yield image
     except Image.DecompressionBombError:
-        raise too_large from None
+        raise _too_large(picture) from None
     except (OSError, SyntaxError, ValueError, EOFError) as error:  # Pillow's ways to say "damaged"
         raise WhitecapError(f"{picture} cannot be read as an image: {error}") from None
+
+
+def require_within_limit(path: Path) -> None:
+    if path.stat().st_size > LARGEST_FILE:
+        raise _too_large(path)
 
 
 def pixel_count(picture: Picture) -> int:
@@ -98,6 +99,10 @@ def in_8_bits(pixels: NDArray[Any], bits: int) -> Photo:
         pixels = pixels * 255
     levels = (pixels.clip(0, 65535).astype(np.uint16) >> (bits - 8)).astype(np.uint8)
     return np.asarray(Image.fromarray(levels).convert("RGB"))
+
+
+def _too_large(path: Path) -> WhitecapError:
+    return WhitecapError(f"{path} is past the limit of {MOST_PIXELS // 10**6} megapixels and {LARGEST_FILE >> 20} MB.")
 
 
 def _raw_mode(tile: Any) -> str:

@@ -3,11 +3,15 @@
 from collections import Counter
 from dataclasses import dataclass, replace
 from itertools import count
+from pathlib import Path
 
+from whitecap.arrays import Size
 from whitecap.datasets.classes import ClassTable, LabelClass
 from whitecap.datasets.dataset import Dataset
 from whitecap.datasets.masks import Encoding, UnknownLabelError
+from whitecap.datasets.obstacle_sizes import SIZES, counts_by_size, object_widths
 from whitecap.datasets.sources import Source
+from whitecap.datasets.stats import SourceStats
 from whitecap.errors import WhitecapError
 from whitecap.progress import Progress, track
 from whitecap.threads import in_parallel
@@ -20,6 +24,9 @@ class Inspection:
     encoding: Encoding | None  # None for outlines
     shares: dict[int, float]  # of the pixels of the average mask
     masks_with: Counter[int]
+    frame_sizes: Counter[Size]
+    obstacle_sizes: dict[str, int]  # how many are small, medium and large
+    unlabelled: list[Path]  # photos
     faults: list[str]  # one for each source that cannot be read
 
     @property
@@ -36,35 +43,43 @@ def inspect_dataset(dataset: Dataset, progress: Progress) -> Inspection:
     totals: Counter[int] = Counter()
     masks_with: Counter[int] = Counter()
     faults = []
+    frame_sizes: Counter[Size] = Counter()
+    widths: list[float] = []
 
-    def shares_in(source: Source) -> dict[int, float] | WhitecapError:
+    def stats_of(source: Source) -> SourceStats:
         """By the table as it is at the time."""
         listed = table
         try:
-            shares = listed.shares(dataset.read_ids(source, listed))
+            mask = dataset.read_ids(source, listed)
         except WhitecapError as error:
-            return error.with_traceback(None)
-        fault = dataset.photo_fault(source)
-        return WhitecapError(fault) if fault else shares
+            return SourceStats(source, fault=error.with_traceback(None))
+        if fault := dataset.photo_fault(source):
+            return SourceStats(source, fault=WhitecapError(fault))
+        return SourceStats(source, Size.of(mask), listed.shares(mask), object_widths(mask, listed))
 
-    results = in_parallel(shares_in, dataset.sources)
-    for source, result in zip(track(dataset.sources, "Reading masks and photos", progress), results, strict=True):
-        if isinstance(result, UnknownLabelError):  # a thread may have read it before the table last grew
-            result = shares_in(source)
-        if isinstance(result, UnknownLabelError) and result.unlisted:
-            table = _widened(table, result.unlisted)
-            result = shares_in(source)
-        if isinstance(result, WhitecapError):
-            faults.append(str(result))
+    results = in_parallel(stats_of, dataset.sources)
+    for source, stats in zip(track(dataset.sources, "Reading masks and photos", progress), results, strict=True):
+        if isinstance(stats.fault, UnknownLabelError):  # a thread may have read it before the table last grew
+            stats = stats_of(source)
+        if isinstance(stats.fault, UnknownLabelError) and stats.fault.unlisted:
+            table = _widened(table, stats.fault.unlisted)
+            stats = stats_of(source)
+        if stats.fault:
+            faults.append(str(stats.fault))
         else:
-            totals.update(result)
-            masks_with.update(result.keys())
+            totals.update(stats.shares)
+            masks_with.update(stats.shares.keys())
+            frame_sizes[stats.size] += 1
+            widths += stats.object_widths
     read = len(dataset.sources) - len(faults)
     if read == 0:
         raise WhitecapError(f"No source could be read. {faults[0]}")
     shares = {class_id: total / read for class_id, total in totals.items()}
     classes = ClassTable(tuple(sorted(table, key=lambda one: one.id)))
-    return Inspection(dataset, classes, encoding, shares, masks_with, faults)
+    obstacles = dict(zip(SIZES, counts_by_size(widths), strict=True))
+    return Inspection(
+        dataset, classes, encoding, shares, masks_with, frame_sizes, obstacles, dataset.unlabelled(), faults
+    )
 
 
 def _widened(table: ClassTable, unlisted: tuple[LabelClass, ...]) -> ClassTable:

@@ -1,5 +1,6 @@
 """A mask's objects, one by one. Instance labels tell apart those that touch, and never change a pixel's class."""
 
+import hashlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple, Protocol, runtime_checkable
@@ -48,6 +49,12 @@ def instances_in(source: Source, mask: Mask, table: ClassTable) -> list[Instance
     for one in table.with_role("object"):
         instances += [Instance(part, one.id) for part in connected_parts(left & (mask == one.id))]
     return instances
+
+
+def outline_digest(part: Part, class_id: int) -> str:
+    """It changes if this object's label does, and not with the rest of its mask."""
+    facts = [class_id, *(int(edge) for side in part.box for edge in (side.start, side.stop))]
+    return hashlib.sha256(str(facts).encode() + part.own.tobytes()).hexdigest()[:8]
 
 
 def panoptic_file(source: Source) -> Path | None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from whitecap.datasets.folder_names import Kind, parse_name, place_of, split_of
-from whitecap.datasets.records import RECORDS_FILE, RUN_FILE
+from whitecap.datasets.records import ASIDE_FOLDERS, RECORDS_FILE, RUN_FILE
 from whitecap.errors import WhitecapError
 
 PICTURE_TYPES = (".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".webp")
@@ -74,8 +74,11 @@ def _walk(root: Path) -> Iterator[Folder]:
         seen.add(real)
         path = Path(location)
         children[:] = sorted(child for child in children if not child.startswith((".", "__MACOSX")))
+        is_output = RUN_FILE in names and RECORDS_FILE in names
+        if is_output:
+            children[:] = [child for child in children if child not in ASIDE_FOLDERS]
         # A split's folder has these two files if a run's output was copied into it.
-        if RUN_FILE in names and RECORDS_FILE in names and path != root and not parse_name(path.name).split:
+        if is_output and path != root and not parse_name(path.name).split:
             children.clear()
             yield Folder(path, path.relative_to(root).parts, "other", None, (), (), [], [RUN_FILE])
         else:

@@ -8,6 +8,7 @@ from typing import Any
 from whitecap.errors import WhitecapError
 
 RUN_FILE, RECORDS_FILE = "run.json", "samples.jsonl"
+VETOED, WITHDRAWN = ASIDE_FOLDERS = "vetoed", "withdrawn"  # two statuses, and the folders of their samples
 RECORD_FIELDS = {"name", "source", "variant", "status", "image", "mask", "source_digest"}
 Record = dict[str, Any]
 
@@ -43,6 +44,11 @@ def read_records(folder: Path) -> Iterator[Record]:
 def is_final(record: Record) -> bool:
     """A sample that failed, or whose further attempts were skipped for time, is tried again by the next run."""
     return record["status"] != "failed" and not record.get("attempts_left")
+
+
+def status_of(record: Record) -> str:
+    """As it is shown: a source that had nothing to draw is skipped, and not rejected."""
+    return "skipped" if record["status"] == "rejected" and record.get("skipped") else record["status"]
 
 
 def record_line(record: Record) -> bytes:

@@ -7,18 +7,25 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from whitecap.arrays import Mask, Photo
+from whitecap.arrays import Mask
 from whitecap.datasets.class_files import table_with_rows_for
 from whitecap.datasets.classes import ClassTable, Colour, free_colour
 from whitecap.datasets.dataset import Dataset
+from whitecap.datasets.folder_names import TRAIN
 from whitecap.datasets.images import opened
 from whitecap.datasets.layouts import without_ending
+from whitecap.datasets.list_files import LARS_LIST, lines_by_source, usual_lines, with_mark
+from whitecap.datasets.listing import list_folders
 from whitecap.datasets.mask_files import unpack
+from whitecap.datasets.other_files import kinds_of_other_files
 from whitecap.datasets.provenance import marked_file
+from whitecap.datasets.run_file import CLASSES_FILE
+from whitecap.datasets.sample import Sample
 from whitecap.datasets.sources import Source
 from whitecap.errors import WhitecapError
 
 VARIANT_MARK = "_wc"  # before the variant's number, so that samples can be copied in among their sources
+TIFF = (".tif", ".tiff")
 
 
 class SourceLayoutWriter:
@@ -38,6 +45,9 @@ class SourceLayoutWriter:
         root = Path(os.path.abspath(str(first.mask))).parents[first.name.count("/")]  # noqa: PTH100  links stay links
         files = (file for source in dataset.sources for file in (source.mask, source.photo) if isinstance(file, Path))
         self._root = Path(os.path.commonpath([root, *map(os.path.abspath, {file.parent for file in files})]))
+        self._folders = list_folders(root)
+        lines = lines_by_source(dataset.sources, root, self._folders)
+        self._lines = {source.mask: lines[source.name] for source in dataset.sources if source.name in lines}
 
     def table_files(self) -> dict[str, str]:
         """The dataset's own class table, in its own form and place, with the classes that had to be added."""
@@ -47,23 +57,48 @@ class SourceLayoutWriter:
         place = self._below_root(path)
         return {path.name if ".." in place.parts else str(place): table_with_rows_for(path, self._added)}
 
-    def files(self, source: Source, variant: int, image: Photo, mask: Mask) -> dict[str, tuple[str, bytes]]:
-        """The mask's and the image's path and content."""
+    def files(self, source: Source, sample: Sample) -> dict[str, tuple[str, bytes]]:
+        """Each picture's path and content."""
         assert isinstance(source.mask, Path)
-        stem, mark = source.mask.stem, f"{VARIANT_MARK}{variant:03d}"
+        assert sample.image is not None
+        assert sample.mask is not None
+        photo_path, mask_path = self._paths(source, sample.variant)
+        with opened(source.mask) as original:
+            encoded = self._encoded_like(original, sample.mask)
+        photo = Image.fromarray(sample.image)
+        files = {}
+        # Their ending is no picture's, so that a loader that searches every folder passes them over.
+        if self._encoding.kind != "ids" or encoded.mode.startswith("I") or mask_path.suffix.lower() in TIFF:
+            files["mask_view"] = f".views/{sample.name}.mask", marked_file(Image.fromarray(sample.mask), ".png")
+        if photo_path.suffix.lower() in TIFF:
+            files["image_view"] = f".views/{sample.name}.image", marked_file(photo, ".jpg")
+        files["mask"] = str(mask_path), marked_file(encoded, mask_path.suffix, str(self._encoding))
+        files["image"] = str(photo_path), marked_file(photo, photo_path.suffix)
+        return files
+
+    def list_lines(self, source: Source, variant: int) -> dict[str, str]:
+        """The lists that should name the sample, and its line in each."""
+        assert isinstance(source.mask, Path)
+        own = {self._below_root(path): line for path, line in self._lines.get(source.mask, {}).items()}
+        stem, mark = _shared_stem(source), _mark(variant)
+        lines = {str(path): with_mark(line, stem, mark) for path, line in own.items() if ".." not in path.parts}
+        return lines | dict(usual_lines(*self._paths(source, variant), source.split or TRAIN, bool(lines)))
+
+    def not_mirrored(self) -> list[str]:
+        """Each kind of the dataset's files that the output has nothing for."""
+        lists = {path for lines in self._lines.values() for path in lines}
+        names = {CLASSES_FILE, LARS_LIST, Path(self._dataset.classes_from).name}
+        return kinds_of_other_files(self._folders, self._dataset.sources, lists, names)
+
+    def _paths(self, source: Source, variant: int) -> tuple[PurePosixPath, PurePosixPath]:
+        """The image's and the mask's."""
+        assert isinstance(source.mask, Path)
+        shared, mark = _shared_stem(source), _mark(variant)
         if isinstance(source.photo, Path):
-            shared = stem if source.photo.stem.startswith(stem) else without_ending(stem, "mask")
             photo_path = self._marked(source.photo, shared, mark)
         else:
-            shared = without_ending(stem, "mask") or stem
             photo_path = PurePosixPath("images", *self._below_root(source.mask).parent.parts[1:], f"{shared}{mark}.png")
-        mask_path = self._marked(source.mask, shared, mark)
-        with opened(source.mask) as original:
-            encoded = self._encoded_like(original, mask)
-        return {
-            "mask": (str(mask_path), marked_file(encoded, mask_path.suffix, str(self._encoding))),
-            "image": (str(photo_path), marked_file(Image.fromarray(image), photo_path.suffix)),
-        }
+        return photo_path, self._marked(source.mask, shared, mark)
 
     def _below_root(self, path: Path) -> PurePosixPath:
         return PurePosixPath(Path(os.path.relpath(path, self._root)).as_posix())
@@ -104,6 +139,18 @@ class SourceLayoutWriter:
         for index, colour in (entries | colours).items():
             palette[index] = colour
         return palette
+
+
+def _shared_stem(source: Source) -> str:
+    assert isinstance(source.mask, Path)
+    stem = source.mask.stem
+    if isinstance(source.photo, Path):
+        return stem if source.photo.stem.startswith(stem) else without_ending(stem, "mask")
+    return without_ending(stem, "mask") or stem
+
+
+def _mark(variant: int) -> str:
+    return f"{VARIANT_MARK}{variant:03d}"
 
 
 def _class_colours(classes: ClassTable) -> NDArray[np.uint8]:

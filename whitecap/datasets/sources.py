@@ -12,8 +12,9 @@ from PIL import ExifTags, Image, ImageOps
 
 from whitecap.arrays import Mask, Size
 from whitecap.datasets.classes import ClassTable
-from whitecap.datasets.images import opened, orientation_of, pixel_count, upright_size
+from whitecap.datasets.images import opened, orientation_of, pixel_count, require_within_limit, upright_size
 from whitecap.errors import WhitecapError
+from whitecap.files import sha256_of
 
 Item = TypeVar("Item")
 FILE_OR_ARRAY = (Path, str, np.ndarray)
@@ -71,10 +72,16 @@ class Source:
         """The mask's and the photo's, with a dash between."""
         pictures = [picture for picture in (self.mask, self.photo) if picture is not None]
         try:
-            contents = [one.tobytes() if isinstance(one, np.ndarray) else one.read_bytes() for one in pictures]
+            return "-".join(_sha256(one)[:12] for one in pictures)
         except OSError as error:
             raise WhitecapError(f"{self.name} cannot be read: {error}") from None
-        return "-".join(hashlib.sha256(content).hexdigest()[:12] for content in contents)
+
+
+def _sha256(picture: Path | NDArray[Any] | Drawing) -> str:
+    if isinstance(picture, Path):
+        require_within_limit(picture)
+        return sha256_of(picture)
+    return hashlib.sha256(picture.tobytes() if isinstance(picture, np.ndarray) else picture.read_bytes()).hexdigest()
 
 
 def spread(items: Sequence[Item], count: int) -> list[Item]:

@@ -5,15 +5,12 @@ from collections import Counter
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass, field
 
-from whitecap.arrays import Mask, Size
-from whitecap.datasets.classes import ClassTable
+from whitecap.arrays import Size
 from whitecap.datasets.dataset import Dataset
+from whitecap.datasets.obstacle_sizes import object_widths
 from whitecap.datasets.sources import Source
 from whitecap.errors import WhitecapError
-from whitecap.imaging.regions import connected_parts
 from whitecap.threads import in_parallel
-
-COARSE = Size(500, 400)  # objects are counted on a mask that is thinned to about this size
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,7 +43,7 @@ class StatsReader:
             table = self.dataset.ready_classes()
             try:
                 mask = self.dataset.read_mask(source)
-                stats = SourceStats(source, Size.of(mask), table.shares(mask), _object_widths(mask, table))
+                stats = SourceStats(source, Size.of(mask), table.shares(mask), object_widths(mask, table))
             except WhitecapError as error:
                 stats = SourceStats(source, fault=error.with_traceback(None))
             self._known[source.name] = stats
@@ -62,8 +59,3 @@ def most_useful_first(sources: Sequence[SourceStats], small_width: float) -> lis
         return rarity + math.log1p(sum(width < small_width for width in one.object_widths))
 
     return sorted(sources, key=worth, reverse=True)
-
-
-def _object_widths(mask: Mask, table: ClassTable) -> tuple[float, ...]:
-    coarse = mask[:: max(mask.shape[0] // COARSE.height, 1), :: max(mask.shape[1] // COARSE.width, 1)]
-    return tuple(part.width / coarse.shape[1] for part in connected_parts(table.where(coarse, "object")))

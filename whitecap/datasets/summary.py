@@ -3,15 +3,20 @@
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
-from whitecap.datasets.records import Record
+import numpy as np
+
+from whitecap.datasets.records import Record, status_of
 
 
 @dataclass
 class Summary:
-    statuses: Counter[str] = field(default_factory=Counter)  # kept, rejected, skipped, failed
+    statuses: Counter[str] = field(default_factory=Counter)  # kept, rejected, skipped, failed, vetoed, withdrawn
     objects: Counter[str] = field(default_factory=Counter)  # drawn, pasted, ignored, placed
     sizes: Counter[str] = field(default_factory=Counter)  # of the kept samples
     weathers: Counter[str] = field(default_factory=Counter)  # likewise
+    weathers_drawn: Counter[str] = field(default_factory=Counter)  # of all samples that were drawn
+    obstacles: list[list[int]] = field(default_factory=list)  # of each size: in kept samples' sources, and in them
+    obstacle_samples: int = 0  # that those are counted in. Older formats do not record them
     causes: Counter[str] = field(default_factory=Counter)  # of rejections; in repainting, of each candidate's
     _styles_drawn: Counter[str] = field(default_factory=Counter)
     _styles_rejected: Counter[str] = field(default_factory=Counter)
@@ -20,7 +25,8 @@ class Summary:
     _sums: defaultdict[str, list[float]] = field(default_factory=lambda: defaultdict(lambda: [0.0, 0.0]))
 
     def add(self, record: Record) -> None:
-        self.statuses["skipped" if record.get("skipped") else record["status"]] += 1
+        self.statuses[status_of(record)] += 1
+        self.weathers_drawn.update(filter(None, [record.get("weather")]))
         self.cut_short += "attempts_left" in record
         last = [] if record["status"] == "failed" else [record]
         for attempt in [*record.get("earlier", []), *last]:
@@ -34,6 +40,9 @@ class Summary:
             self.sizes.update(filter(None, [record.get("size")]))
             self.weathers.update(filter(None, [record.get("weather")]))
             self.objects.update(record.get("objects", {}))
+            if "obstacle_sizes" in record:
+                self.obstacles = np.add(self.obstacles or 0, record["obstacle_sizes"]).tolist()
+                self.obstacle_samples += 1
             for name, (before, after) in record["shares"].items():
                 self._sums[name][0] += before
                 self._sums[name][1] += after

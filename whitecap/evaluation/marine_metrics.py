@@ -6,12 +6,12 @@ import numpy as np
 from scipy import ndimage
 
 from whitecap.arrays import Floats, Region
+from whitecap.datasets.obstacle_sizes import SIZES
 from whitecap.imaging.regions import EIGHT_NEIGHBOURS, connected_parts
 from whitecap.runtime.generate.condition import afloat_parts
 
 LEAST_AREA = 25  # pixels; smaller obstacles and detections do not count
 LEAST_OVERLAP = 0.5
-SIZES = {"small": 1 / 64, "medium": 1 / 16, "large": np.inf}  # an obstacle's width is under this share of the picture's
 THRESHOLDS = (4, 3, 2, 1, 0, -1, -2, -3, -4)  # on the log-odds of an obstacle, the strictest first
 USUAL = THRESHOLDS.index(0)
 

@@ -17,9 +17,9 @@ from whitecap.evaluation.plan_measurements import FEWEST_SOURCES, Measurer, Plan
 from whitecap.progress import Progress
 from whitecap.runtime.diffusion.plans import ADD_ONS, EXACT, PLANS, Plan
 from whitecap.runtime.job.maker import SampleMaker
-from whitecap.runtime.job.queue import WINDOW
 from whitecap.runtime.job.settings import Settings, seconds_in
 from whitecap.runtime.job.tuning import PlanResult, Tuning
+from whitecap.runtime.job.windows import WINDOW
 from whitecap.threads import one_blas_thread
 
 RACE, ADD_ON_RACE, CONFIRMATION = 0.4, 0.65, 0.95  # shares of the time, by which each stage ends

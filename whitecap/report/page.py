@@ -1,53 +1,67 @@
-"""report.html: one offline page about everything in an output folder."""
+"""report.html: one offline page for reviewing everything in an output folder."""
 
+import os
 from collections import defaultdict
 from pathlib import Path
+from urllib.parse import quote
 
 import jinja2
 import numpy as np
 
 from whitecap.arrays import Floats
 from whitecap.datasets.class_files import parse_classes
-from whitecap.datasets.records import Record, read_records, read_run
+from whitecap.datasets.obstacle_sizes import SIZE_TITLES
+from whitecap.datasets.records import Record, read_records, read_run, status_of
+from whitecap.datasets.set_aside import files_of
 from whitecap.datasets.summary import Summary
 from whitecap.files import write_whole
-from whitecap.report.previews import overlay_colours, read_previews
+from whitecap.report.previews import colour_lookup, overlay_colours, read_previews
 
 TEMPLATES = jinja2.Environment(loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True)
 REPORT_FILE = "report.html"
-MOST_ROWS = 20_000  # in the table of samples; the totals count every one
 MOST_TRACES = 500
 
 
 def write_report(folder: Path) -> None:
-    summary, diversity = Summary(), Diversity()
-    previews, rows, traces = list(read_previews(folder)), list[list[object]](), list[Record]()
-    shown: dict[str, Record | None] = {preview["name"]: None for preview in previews}
+    run = read_run(folder)
+    summary = Summary()
+    diversity = Diversity()
+    rows = []
+    traces: list[Record] = []
     for record in read_records(folder):
         summary.add(record)
         diversity.add(record)
-        if record["name"] in shown:
-            shown[record["name"]] = record
-        if len(rows) < MOST_ROWS:
-            scores = ", ".join(f"{name} {value}" for name, value in record["scores"].items())
-            rows.append([*map(record.get, ("name", "source", "status", "reason", "prompt")), scores, record["image"]])
+        rows.append(_row(record, run))
         if len(traces) < MOST_TRACES and record.get("s", [None])[0] is not None:
             traces.append(record)
 
-    run = read_run(folder)
+    previews = defaultdict(list)
+    for preview in read_previews(folder):
+        previews[preview["name"]].append([preview["reason"], preview["jpeg"]])
     table = parse_classes(run["settings"]["classes"])
-    colours = {table[class_id].name: f"#{bytes(colour).hex()}" for class_id, colour in overlay_colours(table).items()}
+    colours = overlay_colours(table)
     page = TEMPLATES.get_template("page.html").render(
         run=run,
         summary=summary,
-        colours=colours,
-        previews=[preview | {"record": shown[preview["name"]]} for preview in previews if shown[preview["name"]]],
+        colours={table[class_id].name: f"#{bytes(colour).hex()}" for class_id, colour in colours.items()},
+        channels=(colour_lookup(table).T / 255).round(4).tolist(),
+        data={"rows": rows, "previews": list(previews.items())},
+        size_titles=SIZE_TITLES,
         styles=summary.style_rejections(),
         diversity=diversity.result(),
         traces={key: _trace(traces, key) for key in ("s", "cod")},
-        rows=rows,
     )
     write_whole(folder / REPORT_FILE, page.encode(errors="replace"))
+
+
+def _row(record: Record, run: Record) -> list[object]:
+    """In the order that review.js reads. The pictures are the folder's own files, as addresses from the page."""
+    files = files_of(record)
+    paths = (record.get(f"{kind}_view") or files.get(kind) for kind in ("image", "mask"))
+    addresses = [path and quote(os.fsencode(path)) for path in paths]
+    holds_ids = run["settings"].get("layout") != "source" or "made_with" in record  # older formats have no views
+    texts = [record.get(key) for key in ("name", "source", "weather", "reason", "prompt")]
+    return [*texts, status_of(record), record["scores"], *addresses, holds_ids]
 
 
 class Diversity:
@@ -57,7 +71,7 @@ class Diversity:
         self._sums: defaultdict[str, Floats] = defaultdict(lambda: np.zeros(1))  # count, squares, then each value
 
     def add(self, record: Record) -> None:
-        if "colours" in record:
+        if "colours" in record and record["status"] == "kept":
             values = np.frombuffer(bytes.fromhex(record["colours"]), np.uint8).astype(float)
             self._sums[record["source"]] = self._sums[record["source"]] + np.r_[1, values @ values, values]
 

@@ -7,12 +7,14 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image
 
 from whitecap.arrays import Mask, Photo, Size
 from whitecap.datasets.classes import ClassTable, Colour
 from whitecap.datasets.records import Record
 from whitecap.datasets.sample import Sample
+from whitecap.files import append_json_lines, json_lines
 from whitecap.imaging.resize import resize_mask
 
 FILE = ".previews.jsonl"
@@ -28,9 +30,7 @@ class Previews:
         self._path, self._counts = folder / FILE, {True: 0, False: 0}
         for preview in read_previews(folder):
             self._counts[preview["reason"] is None] += 1
-        self._colours = np.zeros((256, 3), np.uint8)
-        for class_id, colour in overlay_colours(table).items():
-            self._colours[class_id] = colour
+        self._colours = colour_lookup(table)
 
     def render(self, sample: Sample, source: Photo | None) -> list[Record]:
         """Those that there may still be room for. Any thread may call it."""
@@ -48,8 +48,7 @@ class Previews:
             is_kept = preview["reason"] is None
             if self._counts[is_kept] < MOST:
                 self._counts[is_kept] += 1
-                with self._path.open("a") as file:
-                    file.write("\n" + json.dumps(preview))  # first, to close a line that a kill tore
+                append_json_lines(self._path, [preview])
 
     def _strip(self, source: Photo | None, image: Photo, mask: Mask) -> str:
         size = Size(WIDTH, min(max(round(WIDTH * image.shape[0] / image.shape[1]), 1), 2 * WIDTH))
@@ -66,14 +65,7 @@ def as_jpeg(photo: Photo) -> str:
 
 def read_previews(folder: Path) -> Iterator[Record]:
     """A sample that was made again after a kill counts once."""
-    latest = {}
-    for line in (folder / FILE).read_bytes().splitlines() if (folder / FILE).exists() else ():
-        try:
-            preview = json.loads(line)
-        except ValueError:
-            continue
-        latest[preview["name"], preview["index"]] = preview
-    yield from latest.values()
+    yield from {(one["name"], one["index"]): one for one in json_lines(folder / FILE)}.values()
 
 
 def merge_previews(shards: Sequence[Path], out: Path) -> None:
@@ -87,6 +79,14 @@ def overlay_colours(table: ClassTable) -> dict[int, Colour]:
         one.id: one.colour or ROLE_COLOURS.get(one.role, OTHER_COLOURS[(one.id - 1) % len(OTHER_COLOURS)])
         for one in table
     }
+
+
+def colour_lookup(table: ClassTable) -> NDArray[np.uint8]:
+    """(256, 3), by class id."""
+    lookup = np.zeros((256, 3), np.uint8)
+    for class_id, colour in overlay_colours(table).items():
+        lookup[class_id] = colour
+    return lookup
 
 
 def colour_signature(image: Photo) -> str:

@@ -4,16 +4,17 @@ import shutil
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
 from whitecap.arrays import Floats
 from whitecap.engines.networks import Networks
-from whitecap.files import partial_path, read_arrays, whole_file
+from whitecap.files import partial_path, read_arrays, write_whole
 from whitecap.progress import Progress, log
 from whitecap.runtime.checks.comparison import compare
 from whitecap.runtime.checks.head import Head, fit_head
+from whitecap.runtime.checks.head_files import fitting_alone, head_bytes, read_head
 from whitecap.runtime.checks.judges import HEADS, FittedHead, HeadPredictor
 from whitecap.runtime.checks.reference import Reference, folds_of
 from whitecap.runtime.checks.training_features import TrainingFeatures
@@ -29,18 +30,21 @@ Result = TypeVar("Result")
 
 def cached_head(networks: Networks, reference: Reference, progress: Progress) -> FittedHead:
     path = reference.head_file
-    if stored := read_arrays(path):
-        heads = {kind: Head([array for key, array in stored.items() if key.startswith(kind)]) for kind in HEADS}
-        return FittedHead(reference.classes, heads, {kind: float(stored[kind]) for kind in THRESHOLD_RANGES})
+    if fitted := read_head(path, reference.classes):
+        return fitted
+    with fitting_alone(path, progress):
+        return read_head(path, reference.classes) or _fitted_and_cached(networks, reference, progress)
+
+
+def _fitted_and_cached(networks: Networks, reference: Reference, progress: Progress) -> FittedHead:
+    path = reference.head_file
     if path.exists():
         log.warning("%s is damaged, so the check is fitted again.", path)
     unfinished = partial_path(path.with_suffix(""))
     with one_blas_thread():
         fitted = fit_and_calibrate(networks, reference, unfinished, progress)
-    arrays: dict[str, Any] = {f"{kind}{i}": one for kind in HEADS for i, one in enumerate(fitted.heads[kind].weights)}
-    arrays |= fitted.thresholds
-    with suppress(OSError), whole_file(path) as file:  # a read-only bundle works too, and fits at every start
-        np.savez(file, **arrays)
+    with suppress(OSError):  # a read-only bundle works too, and fits for every new output folder
+        write_whole(path, head_bytes(fitted))
     shutil.rmtree(unfinished, ignore_errors=True)
     return fitted
 

@@ -18,7 +18,7 @@ from whitecap.progress import Progress, silent, when_slow
 from whitecap.recipes.schema import Recipe
 from whitecap.runtime.checks.calibration import cached_head
 from whitecap.runtime.checks.comparison import Comparison, Label, Prediction, compare
-from whitecap.runtime.checks.judges import Judge, WordJudge
+from whitecap.runtime.checks.judges import Judge, Standard, WordJudge
 from whitecap.runtime.checks.reference import FEWEST_PAIRS, choose_reference
 from whitecap.runtime.checks.segmenters import Filter
 
@@ -62,14 +62,20 @@ class Checker:
         reference: StatsReader,
         surface: LabelClass | None = None,
         progress: Progress = silent,
+        standard: Standard | None = None,
     ) -> None:
+        """With a `standard`, the reference is not read."""
         self._networks = networks
         self._table = table
         self._waters = recipe.waters
         self._judged = [surface] if surface else table.with_role(*DRAWN_ROLES)
         can_fit = CHECKER in networks.graphs and (surface is None or reference.dataset.classes.named(surface.name))
-        self._reference = choose_reference(bundle, recipe, reference, when_slow(progress)) if can_fit else None
-        self.head_classes = self._reference.classes if self._reference else ()
+        self.standard = standard or Standard("filter", None)  # until `start` has fitted a head
+        self.reference = None
+        self.head_classes = standard.head.names if standard and standard.head else ()
+        if can_fit and not standard:
+            self.reference = choose_reference(bundle, recipe, reference, when_slow(progress))
+            self.head_classes = self.reference.classes
         if surface and surface.key not in self.head_classes:
             self.head_classes = ()
 
@@ -101,9 +107,13 @@ class Checker:
         """Fits the head, or finds it cached."""
         if self.filter:
             self.filter.segmenter.start()
-        if self._reference and self.head_classes:
+        if self.head_classes:
             self._networks.load([CHECKER])
-            self._judges.insert(0, cached_head(self._networks, self._reference, progress))
+            if self.reference:
+                head = cached_head(self._networks, self.reference, progress)
+                self.standard = Standard(self.reference.head_file.stem, head)
+            assert self.standard.head is not None
+            self._judges.insert(0, self.standard.head)
 
     def predict(self, picture: Image.Image) -> Prediction:
         """The head's, for the whole picture. Its classes are `head_classes`."""

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from PIL import Image
@@ -59,6 +59,13 @@ class FittedHead:
 
     def predictor(self, networks: Networks, picture: Image.Image) -> Predictor:
         return HeadPredictor(self.heads, whole_features(networks, picture), partial(close_features, networks, picture))
+
+
+class Standard(NamedTuple):
+    """All of the check that depends on real pairs."""
+
+    name: str
+    head: FittedHead | None  # None where the filter judges alone
 
 
 @dataclass(frozen=True)

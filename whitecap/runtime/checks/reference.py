@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from whitecap.bundle.graphs import CHECKER
-from whitecap.bundle.manifest import HEADS_FOLDER, Bundle
+from whitecap.bundle.manifest import Bundle
 from whitecap.datasets.class_files import classes_csv
 from whitecap.datasets.classes import DRAWN_ROLES, ClassTable
 from whitecap.datasets.dataset import Dataset
@@ -20,6 +20,7 @@ from whitecap.datasets.sources import Source, spread
 from whitecap.datasets.stats import SourceStats, StatsReader
 from whitecap.progress import Progress, log, track
 from whitecap.recipes.schema import WATERS, Recipe
+from whitecap.runtime.checks.head_files import cache_path
 from whitecap.threads import in_parallel
 
 VERSION = 1  # of the fitting; part of the cache's key
@@ -107,4 +108,4 @@ def _head_file(bundle: Bundle, sources: Sequence[Source], table: ClassTable, wat
     key: list[object] = [VERSION, features, classes_csv(table), pairs]
     if waters != WATERS:
         key.append(waters)
-    return bundle.folder / HEADS_FOLDER / f"{hashlib.sha256(json.dumps(key).encode()).hexdigest()[:24]}.npz"
+    return cache_path(bundle, hashlib.sha256(json.dumps(key).encode()).hexdigest()[:24])

@@ -11,7 +11,8 @@ from whitecap.arrays import Floats, Photo, Region, Size
 from whitecap.datasets.classes import ClassTable
 from whitecap.datasets.dataset import Dataset
 from whitecap.datasets.folder_names import TRAIN
-from whitecap.datasets.instances import Instance, instances_in
+from whitecap.datasets.instances import Instance, instances_in, outline_digest
+from whitecap.datasets.records import Record
 from whitecap.datasets.sources import Source, spread_photos
 from whitecap.errors import WhitecapError
 from whitecap.imaging.regions import Part, dilated, grown
@@ -41,7 +42,7 @@ class CutOut:
     depth: float  # of its waterline below the horizon, in the picture's pixels
     light: Floats  # (3,), the mean colour of its photo
     photo_width: int
-    source: str
+    origin: Record  # its source, that source's digest, and its outline's, by which a correction is noticed
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ def collect_bank(dataset: Dataset, table: ClassTable, waters: Sequence[str], pro
             photo = dataset.read_photo(source) if floating else None
         except WhitecapError:  # it fails its own sample, which says why
             return Bank()
-        return Bank() if photo is None else _bank_of(photo, seascape, floating, source.name)
+        return Bank() if photo is None else _bank_of(photo, seascape, floating, source)
 
     bank = Bank()
     with closing(in_parallel(bank_of, some)) as results:
@@ -103,20 +104,22 @@ def _training_sources(dataset: Dataset) -> list[Source]:
     return [source for source in dataset.sources if source.split in wanted]
 
 
-def _bank_of(photo: Photo, seascape: Seascape, floating: list[Instance], source: str) -> Bank:
+def _bank_of(photo: Photo, seascape: Seascape, floating: list[Instance], source: Source) -> Bank:
     visible = [one.part for one in floating if is_visible(photo, one.part, seascape.open)]
     objects = sorted(visible, key=lambda part: -part.width)[:MOST_FROM_ONE]
-    rng = np.random.default_rng(sample_seed(0, source, 0))
+    rng = np.random.default_rng(sample_seed(0, source.name, 0))
     patches = [_on_open_water(part.own, seascape.water, rng) for part in objects * PATCHES_FOR_ONE]
-    return Bank(*([_cut_out(photo, seascape, part, source) for part in parts if part] for parts in (objects, patches)))
+    origin = {"from": source.name, "from_digest": source.digest()}
+    return Bank(*([_cut_out(photo, seascape, part, origin) for part in parts if part] for parts in (objects, patches)))
 
 
-def _cut_out(photo: Photo, seascape: Seascape, part: Part, source: str) -> CutOut:
+def _cut_out(photo: Photo, seascape: Seascape, part: Part, origin: Record) -> CutOut:
     class_id = int(seascape.mask[part.box][part.own][0])
     picture = Image.fromarray(np.dstack([photo[part.box], part.own * np.uint8(255)]))
     picture.thumbnail((MOST_SIDE, MOST_SIDE), Image.Resampling.LANCZOS)
     depth = _depth(part, seascape) * picture.width / part.width
-    return CutOut(picture, class_id, depth, light_of(photo), photo.shape[1], source)
+    origin = origin | {"outline": outline_digest(part, class_id)}
+    return CutOut(picture, class_id, depth, light_of(photo), photo.shape[1], origin)
 
 
 def _on_open_water(outline: Region, water: Region, rng: np.random.Generator) -> Part | None:

@@ -137,5 +137,5 @@ def _record(placed: Placed, table: ClassTable) -> dict[str, object]:
     return {
         "class": table[placed.cut_out.class_id].name,
         "box": [int(side) for side in (columns.start, rows.start, columns.stop, rows.stop)],
-        "from": placed.cut_out.source,
+        **placed.cut_out.origin,
     }

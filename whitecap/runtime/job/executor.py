@@ -12,8 +12,9 @@ from whitecap.datasets.sample import Sample
 from whitecap.engines.base import OutOfDeviceMemoryError
 from whitecap.runtime.diffusion.plans import Plan
 from whitecap.runtime.job.deadline import OPTIMISM, READING, SLOWDOWN, Deadline, Estimate, Latency, StoppedError
+from whitecap.runtime.job.history import Batch
 from whitecap.runtime.job.maker import Input, SampleMaker
-from whitecap.runtime.job.queue import Batch, batches_ahead
+from whitecap.runtime.job.queue import batches_ahead
 from whitecap.threads import one_blas_thread
 
 IN_FLIGHT = 3  # batches, each on a thread of its own

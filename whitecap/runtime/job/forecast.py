@@ -12,8 +12,9 @@ from whitecap.runtime.checks.calibration import FITTING
 from whitecap.runtime.diffusion.plans import Plan
 from whitecap.runtime.job.deadline import Deadline, Latency
 from whitecap.runtime.job.executor import Executor
+from whitecap.runtime.job.history import Batch
 from whitecap.runtime.job.maker import SampleMaker
-from whitecap.runtime.job.queue import Batch, WorkQueue
+from whitecap.runtime.job.queue import WorkQueue
 from whitecap.runtime.job.settings import seconds_in
 
 TIMING = 6  # seconds after which no further batch is begun

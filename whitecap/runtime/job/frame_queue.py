@@ -26,7 +26,7 @@ MOST_TRIES = 3  # frames for each sample that is wanted, where the head cannot r
 
 class FrameSlot(NamedTuple):
     source: Source
-    variant: int
+    turn: int  # 0 for its first sample
     size: Size
 
 
@@ -73,7 +73,7 @@ class FrameQueue:
         for allowance in self._allowances:
             readable = yield from self._first_samples(allowance)
             present = [name for name in readable if self.index.is_present(name)]
-            again = (self._slot(name, variant) for variant in count(1) for name in present) if present else iter(())
+            again = (self._slot(name, turn) for turn in count(1) for name in present) if present else iter(())
             share = len(present) / max(len(readable), 1)  # a frame that was deleted leaves no more to the others
             yield from islice(again, max(math.ceil(share * allowance.samples) - len(present), 0))
 
@@ -133,9 +133,9 @@ class FrameQueue:
 
         return may_read
 
-    def _slot(self, name: str, variant: int) -> FrameSlot:
+    def _slot(self, name: str, turn: int) -> FrameSlot:
         thumbnail = self._thumbnail(name)
-        return FrameSlot(self.index.source(name), variant, thumbnail.size if thumbnail else Size(1, 1))
+        return FrameSlot(self.index.source(name), turn, thumbnail.size if thumbnail else Size(1, 1))
 
     def _thumbnail(self, name: str) -> Thumbnail | None:
         """A folder that was merged from shards has records of frames that its index has not read."""

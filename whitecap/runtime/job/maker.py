@@ -14,6 +14,7 @@ from whitecap.datasets.class_files import parse_classes
 from whitecap.datasets.classes import ClassTable
 from whitecap.datasets.dataset import Dataset
 from whitecap.datasets.instances import InstanceLabelError
+from whitecap.datasets.obstacle_sizes import counts_by_size, object_widths
 from whitecap.datasets.records import Record
 from whitecap.datasets.sample import Sample, sample_name
 from whitecap.datasets.sources import Source
@@ -24,6 +25,7 @@ from whitecap.errors import WhitecapError
 from whitecap.progress import Progress, silent
 from whitecap.recipes.schema import GenerateRecipe, Recipe, RepaintRecipe
 from whitecap.runtime.checks.checker import Checker
+from whitecap.runtime.checks.judges import Standard
 from whitecap.runtime.diffusion.denoiser import key_spec
 from whitecap.runtime.diffusion.noise import sample_seed
 from whitecap.runtime.diffusion.plans import Plan
@@ -59,8 +61,9 @@ class SampleMaker:
         earlier: Record | None = None,
         progress: Progress = silent,
         networks: Networks | None = None,
+        standard: Standard | None = None,
     ) -> None:
-        """`earlier` are the settings of the output folder that a run goes on with."""
+        """`earlier` are the settings of the output folder that a run goes on with, and `standard` its check."""
         self.bundle = bundle
         self.dataset = dataset
         self.settings = settings
@@ -69,7 +72,7 @@ class SampleMaker:
         self.classes = output_classes(dataset, recipe, parse_classes(earlier["classes"]) if earlier else None)
         self.read_stats = StatsReader(dataset)
         self.networks = networks or open_networks(bundle, settings.engine)
-        self.checker = self.new_checker(progress) if settings.filter else None
+        self.checker = self.new_checker(progress, standard) if settings.filter else None
         self.judges = self.checker.judges() if self.checker else {}
         self.pipeline: Pipeline[Any]
         if isinstance(recipe, GenerateRecipe):
@@ -87,10 +90,10 @@ class SampleMaker:
             self._frame_reader = FrameReader(self.checker, self.classes, recipe.waters)
         self._needed_graphs: list[str] = []
 
-    def new_checker(self, progress: Progress = silent) -> Checker:
+    def new_checker(self, progress: Progress = silent, standard: Standard | None = None) -> Checker:
         reference = StatsReader(self.settings.reference) if self.settings.reference else self.read_stats
         surface = self.classes.require(self.recipe.surface.name) if isinstance(self.recipe, RepaintRecipe) else None
-        return Checker(self.bundle, self.networks, self.recipe, self.classes, reference, surface, progress)
+        return Checker(self.bundle, self.networks, self.recipe, self.classes, reference, surface, progress, standard)
 
     def unsupported_reason(self, plan: Plan) -> str | None:
         """Why this bundle and engine cannot follow the plan, if they cannot."""
@@ -123,10 +126,11 @@ class SampleMaker:
         try:
             if source.is_frame:
                 return self._read_frame(source, variant, seed, weather)
+            digest = source.digest()  # first, so that a change while it is read shows at the next run
             mask = self.dataset.read_mask(source)
             self.pipeline.validate(frozenset(self.classes.shares(mask)))
             request = Request(source, mask, self.dataset.read_photo(source), variant, seed, weather)
-            return Input(source, request, source.digest())
+            return Input(source, request, digest)
         except OutOfDeviceMemoryError:  # while the head read a frame. It is no fault of the source
             raise
         except WhitecapError as error:
@@ -188,11 +192,13 @@ class SampleMaker:
         if sample.image is not None and sample.mask is not None and isinstance(given.request, Request):
             sample = replace(sample, image=np.array(sample.image), mask=np.array(sample.mask))
             shares: dict[str, list[float]] = {}
-            for side, mask in enumerate((given.request.mask, np.asarray(sample.mask))):
+            masks = given.request.mask, np.asarray(sample.mask)
+            for side, mask in enumerate(masks):
                 for class_id, share in self.classes.shares(mask).items():
                     pair = shares.setdefault(self.classes[class_id].name, [0, 0])
                     pair[side] = round(pair[side] + share, 6)
             details["shares"] = shares
+            details["obstacle_sizes"] = [counts_by_size(object_widths(mask, self.classes)) for mask in masks]
             details["size"] = str(Size.of(np.asarray(sample.mask)))
         if given.source.is_frame:
             details["frame"] = True

@@ -2,9 +2,7 @@
 
 import hashlib
 import platform
-import time
-from collections.abc import Generator, Iterator
-from contextlib import ExitStack, closing
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -12,21 +10,27 @@ import numpy as np
 from whitecap import __version__
 from whitecap.bundle.manifest import Bundle
 from whitecap.datasets.dataset import Dataset
-from whitecap.datasets.output import OutputFolder, identity_of, stored_settings
-from whitecap.datasets.records import Record
+from whitecap.datasets.records import Record, is_final, read_records
+from whitecap.datasets.run_file import changeable_part, made_with_in, stored_run
 from whitecap.datasets.sample import Sample
-from whitecap.datasets.source_layout import SourceLayoutWriter
+from whitecap.datasets.source_changes import SourceChanges
+from whitecap.datasets.source_index import SourceIndex
+from whitecap.errors import WhitecapError
 from whitecap.progress import Progress, when_slow
 from whitecap.runtime.checks.checker import require_a_judge
-from whitecap.runtime.diffusion.plans import Plan, plan_named
+from whitecap.runtime.diffusion.plans import plan_named
 from whitecap.runtime.job.deadline import Deadline, Latency
-from whitecap.runtime.job.executor import Executor
 from whitecap.runtime.job.forecast import Forecast, forecast
-from whitecap.runtime.job.maker import Input, SampleMaker
+from whitecap.runtime.job.history import History
+from whitecap.runtime.job.maker import SampleMaker
 from whitecap.runtime.job.queue import WorkQueue
+from whitecap.runtime.job.run_folder import RunFolder, identity_for
 from whitecap.runtime.job.settings import Settings, seconds_in
+from whitecap.runtime.job.standard import SharedStandard, stored_standard
 from whitecap.runtime.job.tuning import Tuning
-from whitecap.runtime.job.writer import Encoded, SampleWriter
+from whitecap.runtime.job.windows import READING_SHARE
+from whitecap.runtime.job.work import Work
+from whitecap.runtime.job.writer import SampleWriter
 
 
 class Run(Iterator[Sample]):
@@ -39,17 +43,34 @@ class Run(Iterator[Sample]):
         latency = Latency(seconds_in(settings.latency))
         dataset.ready_classes()
         dataset.decide_encoding(deadline.watching(when_slow(progress)))
-        maker = SampleMaker(
-            bundle, dataset, settings, stored_settings(out) if out else None, deadline.watching(progress)
+        if len({source.name for source in dataset.sources}) < len(dataset.sources):
+            raise WhitecapError("Each source needs a name of its own.")
+        earlier = stored_run(out)
+        changes = _source_changes(out, dataset, deadline, progress) if out else None
+        known = changes.dataset if changes else dataset
+        self.kept_check = (
+            stored_standard(out, earlier, bundle) if out and settings.filter and not settings.refit else None
         )
-        output = _output_folder(out, maker) if out else None
-        self.queue = WorkQueue(settings.share_of(dataset.sources), maker, deadline, out)
-        self.queue.mark_done(output.finished() if output else ())
-        self.queue.check_first_window(progress)
+        is_first_of_shards = out and settings.filter and settings.shard_of[1] > 1 and not self.kept_check
+        shared = SharedStandard(bundle, known, settings) if is_first_of_shards else None
+        standard = shared.of_other_shards() if shared and not settings.refit else self.kept_check
+        maker = SampleMaker(
+            bundle, known, settings, earlier.get("settings"), deadline.watching(progress), standard=standard
+        )
+
+        made_with, part = changeable_part(identity_for(maker)["settings"], len(dataset.sources))
+        self.folder = folder = RunFolder(out, maker, dataset, changes, made_with) if out and changes else None
+        namesakes = changes.paths if changes and settings.layout == "source" else {}
+        history = History(made_with_in(earlier) | {made_with: part}, made_with, namesakes)
+        self.queue = WorkQueue(settings.share_of(known.sources), maker, history, deadline, out)
+        self.queue.take_over(folder.finished() if folder else ())
+        self.queue.windows.check_first(progress)
         if settings.filter:
             require_a_judge(maker.judges, "To accept unchecked samples, pass --no-filter.")
 
-        tuning = Tuning.stored_for(maker)
+        stored = Tuning.stored_for(maker)
+        tuning = stored or Tuning()
+        self.lacks_tuning = not (stored or settings.plan)
         self.plan = plan_named(settings.plan or tuning.plan)
         maker.require(self.plan)
         measured = tuning if self.plan == tuning.plan else Tuning()
@@ -58,19 +79,22 @@ class Run(Iterator[Sample]):
             latency.require(measured.batch_seconds[1])
             deadline.require("the first sample", measured.batch_seconds[1])
 
-        writer = SampleWriter(output, maker.classes, _facts(maker), _shards(maker, self.queue))
+        writer = SampleWriter(folder, maker.classes)
+        facts = _facts(maker) | {"shards": _shards(maker, self.queue), "made_with": {made_with: part}}
         self.settings = settings
         self.dataset = dataset
         self.classes = maker.classes
         self.added_classes = maker.classes.beyond(dataset.classes)
         self.judges = maker.judges
+        self.checker = maker.checker
         self.networks = maker.networks
         self.starter = bundle.manifest.starter
         self.summary = writer.summary
         self._maker = maker
         self._progress = progress
         # The generator does not refer to the run, so dropping the run closes it at once.
-        self._samples = _make_all(maker, self.queue, writer, self.plan, self._batch_size, deadline, latency, progress)
+        work = Work(maker, self.queue, writer, facts, shared, self.plan, self._batch_size, deadline, latency, progress)
+        self._samples = work.samples()
 
     def __next__(self) -> Sample:
         return next(self._samples)
@@ -90,63 +114,10 @@ class Run(Iterator[Sample]):
         return forecast(self._maker, self.queue, self.plan, self._batch_size, self._progress)
 
 
-def _make_all(
-    maker: SampleMaker,
-    queue: WorkQueue,
-    writer: SampleWriter,
-    plan: Plan,
-    batch_size: int,
-    deadline: Deadline,
-    latency: Latency,
-    progress: Progress,
-) -> Generator[Sample, None, None]:
-    def report(under_way: float) -> None:
-        progress("Making samples", min(writer.summary.statuses.total() + under_way, queue.left), queue.left)
-
-    def encode(sample: Sample, given: Input) -> Encoded:
-        queue.note_outcome(sample.record())
-        return writer.encode(sample, given)
-
-    with writer.writing(maker.networks.seconds), ExitStack() as stack:
-        queue.mark_done(writer.output.finished() if writer.output else ())  # now that the folder is ours
-        if not queue.left:
-            return
-        if queue.frames:
-            queue.frames.progress = progress
-            stack.callback(queue.frames.index.store)
-        start = time.perf_counter()
-        try:
-            with maker.networks.before_each_call(lambda name: deadline.require("start-up", 0)):  # in any thread
-                maker.start(plan, batch_size, deadline.watching(progress))
-        finally:
-            maker.networks.seconds.clear()
-            writer.seconds.update({"start-up": time.perf_counter() - start})
-        deadline.require("the first sample", 0)
-        executor = Executor(maker, plan, batch_size, deadline, latency, encode)
-        with closing(executor.run(queue.batches(batch_size), report)) as results:
-            for encoded in results:
-                if not queue.is_done(encoded.sample.source, encoded.sample.variant):
-                    if queue.frames:  # before any record that relies on it
-                        queue.frames.index.store()
-                    sample = writer.store(encoded)
-                    report(0)
-                    yield sample
-
-
-def _output_folder(out: Path, maker: SampleMaker) -> OutputFolder:
-    settings = maker.settings
-    decisive = {
-        "seed": settings.seed,
-        "recipe": maker.recipe.model_dump(),
-        "sizes": [str(size) for size in maker.sizes],
-        "weather": settings.asked_weathers or None,
-        "filter": settings.filter,
-        "layout": settings.layout,
-    }
-    layout = SourceLayoutWriter(maker.dataset, maker.classes) if settings.layout == "source" else None
-    return OutputFolder(
-        out, identity_of(maker.bundle.digest, maker.classes, decisive), settings.keep_conditions, layout
-    )
+def _source_changes(out: Path, dataset: Dataset, deadline: Deadline, progress: Progress) -> SourceChanges:
+    finished = filter(is_final, read_records(out))
+    spare_seconds = READING_SHARE * deadline.left()
+    return SourceChanges(SourceIndex(out), dataset, finished, spare_seconds, deadline.watching(progress))
 
 
 def _facts(maker: SampleMaker) -> Record:

@@ -12,6 +12,7 @@ from whitecap.arrays import Size
 from whitecap.bundle.manifest import Bundle
 from whitecap.datasets.dataset import Dataset
 from whitecap.datasets.records import Record
+from whitecap.datasets.run_file import with_prompts
 from whitecap.datasets.sources import Source
 from whitecap.errors import WhitecapError
 from whitecap.progress import log
@@ -26,7 +27,8 @@ SECONDS_IN = {"ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600}
 
 @dataclass(frozen=True)
 class Settings:
-    count: int = 1
+    count: int | None = None  # None is 1
+    total: int | None = None  # kept samples, in place of a count
     limit: int | None = None
     seed: int = 0
     steps: int | None = None
@@ -40,6 +42,7 @@ class Settings:
     weather: str | Mapping[str, float] | None = None  # shares among the kept samples
     frames: Path | None = None  # a folder of unlabelled photos
     reference: Dataset | None = None  # real pairs to fit the check on; None is the dataset itself
+    refit: bool = False
     shard: str = "1/1"
     layout: Literal["flat", "source"] = "flat"
     filter: bool = True
@@ -47,11 +50,15 @@ class Settings:
     began: float = field(default_factory=time.monotonic)  # when the budget started
 
     def __post_init__(self) -> None:
-        for name in ("count", "limit", "batch_size"):
+        for name in ("count", "total", "limit", "batch_size"):
             if (value := getattr(self, name)) is not None and value < 1:
                 raise WhitecapError(f"--{name.replace('_', '-')} must be at least 1, not {value}.")
         if (self.batch_size or 1) > LARGEST_BATCH:
             raise WhitecapError(f"--batch-size must be at most {LARGEST_BATCH}, not {self.batch_size}.")
+        if self.count and self.total:
+            raise WhitecapError("--count is for each source and --total is for all of them. Give only one.")
+        if self.refit and not self.filter:
+            raise WhitecapError("--refit fits the check again, so leave out --no-filter.")
         if self.frames and not self.filter:
             raise WhitecapError("--frames needs the check, whose head reads the frames. Leave out --no-filter.")
         if self.frames and self.layout == "source":
@@ -73,6 +80,12 @@ class Settings:
             raise WhitecapError(f"'{self.shard}' is not a shard. Shards count from 1: 1/4, 2/4, 3/4 and 4/4.")
         return int(shard[1]), int(shard[2])
 
+    @property
+    def own_total(self) -> int:
+        """This shard's part of `total`."""
+        number, count = self.shard_of
+        return len(range(number - 1, self.total or 0, count))
+
     def share_of(self, sources: Sequence[Source]) -> Sequence[Source]:
         """Shards take turns, so that each gets some of every recording."""
         number, count = self.shard_of
@@ -89,7 +102,8 @@ class Settings:
         if self.steps is not None:
             recipe = revise(recipe, {"sampler": {"steps": self.steps}}, "--steps")
         as_it_was = recipe.without_new_defaults()
-        is_old = earlier and bundle.manifest.format < 3 and earlier.get("recipe") == as_it_was.model_dump(mode="json")
+        stored = earlier["recipe"] if earlier and bundle.manifest.format < 3 else None
+        is_old = stored and stored == with_prompts(as_it_was.model_dump(mode="json"), of=stored)
         if is_old and as_it_was != recipe:
             log.warning("The output folder goes on with the recipe as it was in 0.2.0. A new folder gets today's.")
         return as_it_was if is_old else recipe

@@ -1,4 +1,4 @@
-"""What `tune` found, stored in the bundle. It holds for one bundle, recipe, set of sizes and engine."""
+"""What `tune` found, stored in the bundle. It holds for one recipe, set of sizes and engine, whatever the prompts."""
 
 import hashlib
 import json
@@ -8,6 +8,8 @@ from typing import Literal
 from pydantic import BaseModel, ValidationError
 
 from whitecap.bundle.manifest import TUNING_FOLDER
+from whitecap.datasets.records import Record
+from whitecap.datasets.run_file import with_prompts
 from whitecap.files import write_whole
 from whitecap.progress import log
 from whitecap.runtime.diffusion.plans import EXACT, Plan
@@ -32,12 +34,19 @@ class Tuning(BaseModel):
     notices: list[str] = []  # add-ons that could not be tried, and why
 
     @classmethod
-    def stored_for(cls, maker: SampleMaker) -> "Tuning":
-        path = _path(maker)
-        tuning = cls.read(path) if path.exists() else cls()
-        if tuning is None:
+    def stored_for(cls, maker: SampleMaker) -> "Tuning | None":
+        """None if there is none. A run that names no plan then says why it uses `exact`."""
+        path = next(filter(Path.exists, _paths(maker)), None)
+        if path is None:
+            if not maker.settings.plan and any((maker.bundle.folder / TUNING_FOLDER).glob("*.json")):
+                log.warning(
+                    "The bundle was tuned for another recipe, size or engine, so this run uses the plan exact. "
+                    "`whitecap tune` with this run's options finds a faster one."
+                )
+            return None
+        if (tuning := cls.read(path)) is None:
             log.warning("%s is damaged, so the default plan is exact. `whitecap tune` makes it again.", path)
-        return tuning or cls()
+        return tuning
 
     @classmethod
     def read(cls, path: Path) -> "Tuning | None":
@@ -48,8 +57,10 @@ class Tuning(BaseModel):
             return None
 
     def store_for(self, maker: SampleMaker) -> Path:
-        (path := _path(maker)).parent.mkdir(exist_ok=True)
-        write_whole(path, self.model_dump_json(indent=1).encode())
+        older, path = _paths(maker)
+        path.parent.mkdir(exist_ok=True)
+        for one in {path, older} if older.exists() else {path}:
+            write_whole(one, self.model_dump_json(indent=1).encode())
         return path
 
     def best_batch_size(self, latency: float) -> int:
@@ -58,8 +69,14 @@ class Tuning(BaseModel):
         return min(in_time, key=lambda size: in_time[size] / size**0.9, default=1)
 
 
-def _path(maker: SampleMaker) -> Path:
+def _paths(maker: SampleMaker) -> tuple[Path, Path]:
+    """Earlier versions stored a tuning under the recipe's own prompts. Now the bundle's stand in for any."""
+    recipe = maker.recipe.model_dump()
+    return _path(maker, recipe), _path(maker, with_prompts(recipe, of=maker.bundle.manifest.recipe.model_dump()))
+
+
+def _path(maker: SampleMaker, recipe: Record) -> Path:
     engine = maker.networks.engine
     sizes = maker.settings.named_sizes(maker.recipe)  # so that adding one with `build` keeps the tuning
-    key = [maker.bundle.digest, maker.recipe.model_dump(), sizes, engine.name, engine.device]
+    key = [maker.bundle.digest, recipe, sizes, engine.name, engine.device]
     return maker.bundle.folder / TUNING_FOLDER / f"{hashlib.sha256(json.dumps(key).encode()).hexdigest()[:24]}.json"

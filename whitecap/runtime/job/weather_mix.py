@@ -98,16 +98,19 @@ def in_turns(weathers: Sequence[str | None]) -> list[int]:
 class WeatherBalance:
     """Departs from the plan to make up for samples that were not kept."""
 
-    def __init__(self, shares: Mapping[str, float]) -> None:
+    def __init__(self, shares: Mapping[str, float], earlier: Counter[str] | None = None) -> None:
+        """`earlier` are kept samples that followed another plan. The new ones then go by the shares alone."""
         self._shares = shares
-        self._planned: Counter[str] = Counter()
+        self._follows_plan = earlier is None
+        self._planned = {name: share * (earlier.total() if earlier else 0) for name, share in shares.items()}
         self._under_way: Counter[str] = Counter()
-        self._kept: Counter[str] = Counter()
+        self._kept = Counter(earlier)
         self._lost: Counter[str] = Counter()
 
     def begin(self, planned: str, recorded: str | None = None) -> str:
         """The next sample's weather. One that an earlier run made has its `recorded` one."""
-        self._planned[planned] += 1
+        for name, share in ({planned: 1.0} if self._follows_plan else self._shares).items():
+            self._planned[name] += share
         weather = recorded or self._most_owed(planned)
         self._under_way[weather] += 1
         return weather
@@ -128,7 +131,8 @@ class WeatherBalance:
             likely_kept = kept[name] + self._under_way[name] - likely_lost[name]
             return self._planned[name] - self._shares[name] * all_lost - likely_kept
 
-        return max([planned, *(name for name in self._shares if lost[name] <= HOPELESS * (kept[name] + 2))], key=owed)
+        hopeful = [name for name in self._shares if lost[name] <= HOPELESS * (kept[name] + 2)]
+        return max([planned, *hopeful], key=owed)
 
 
 def _share(name: str, text: str) -> float:

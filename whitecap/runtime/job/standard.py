@@ -1,0 +1,85 @@
+"""An output folder keeps to the check that it began with, and the shards of a run begin with the same one."""
+
+import hashlib
+import json
+from contextlib import suppress
+from pathlib import Path
+
+from pydantic import BaseModel, ValidationError
+
+from whitecap.bundle.manifest import HEADS_FOLDER, Bundle
+from whitecap.datasets.class_files import classes_csv
+from whitecap.datasets.dataset import Dataset
+from whitecap.datasets.output import OutputFolder
+from whitecap.datasets.records import Record
+from whitecap.datasets.run_file import CHECK_FILE
+from whitecap.errors import WhitecapError
+from whitecap.files import write_whole
+from whitecap.runtime.checks.checker import Checker
+from whitecap.runtime.checks.head_files import cache_path, head_bytes, read_head
+from whitecap.runtime.checks.judges import Standard
+from whitecap.runtime.job.settings import Settings
+
+
+def stored_standard(out: Path, run: Record, bundle: Bundle) -> Standard | None:
+    """None for a folder that has not begun."""
+    if not (check := run.get("check")):
+        return None
+    if not check["classes"]:
+        return Standard(check["name"], None)
+    own = out / CHECK_FILE.format(check["name"])
+    if head := read_head(own, check["classes"]) or read_head(cache_path(bundle, check["name"]), check["classes"]):
+        return Standard(check["name"], head)
+    raise WhitecapError(
+        f"{own}, the check that this folder began with, is missing or damaged. "
+        "Put it back, or pass --refit to go on with a new one."
+    )
+
+
+def store_standard(output: OutputFolder, standard: Standard) -> None:
+    classes = standard.head.names if standard.head else ()
+    path = output.path / CHECK_FILE.format(standard.name)
+    if standard.head and not read_head(path, classes):
+        write_whole(path, head_bytes(standard.head))
+    thresholds = standard.head.thresholds if standard.head else {}
+    output.add_facts({"check": {"name": standard.name, "classes": classes, "thresholds": thresholds}})
+
+
+class Begun(BaseModel):
+    name: str
+    classes: tuple[str, ...]
+    pairs: dict[str, str]  # the digest of each that it was fitted on
+    shards: set[int]
+
+
+class SharedStandard:
+    """The bundle remembers the check of a run's first shard, as the dataset may grow before the last one begins."""
+
+    def __init__(self, bundle: Bundle, dataset: Dataset, settings: Settings) -> None:
+        self._bundle = bundle
+        self._reference = settings.reference or dataset
+        self._shard, shards = settings.shard_of
+        key = json.dumps([shards, settings.seed, str(settings.recipe), classes_csv(dataset.classes)])
+        self._path = bundle.folder / HEADS_FOLDER / f"shards-{hashlib.sha256(key.encode()).hexdigest()[:16]}.json"
+        self._begun: Begun | None = None
+
+    def of_other_shards(self) -> Standard | None:
+        """A shard that begins for the second time belongs to another run."""
+        with suppress(OSError, ValidationError, WhitecapError):
+            begun = Begun.model_validate_json(self._path.read_bytes())
+            pairs = {one.name: one.digest() for one in self._reference.sources if one.name in begun.pairs}
+            head = read_head(cache_path(self._bundle, begun.name), begun.classes)
+            if head and pairs == begun.pairs and self._shard not in begun.shards:
+                self._begun = begun
+                return Standard(begun.name, head)
+        return None
+
+    def note_begun(self, checker: Checker) -> None:
+        begun = self._begun
+        if checker.reference and checker.head_classes:
+            pairs = {one.name: one.digest() for one in checker.reference.sources}
+            begun = Begun(name=checker.standard.name, classes=checker.head_classes, pairs=pairs, shards=set())
+        if begun:
+            begun.shards.add(self._shard)
+            with suppress(OSError, ValueError):  # a read-only bundle, or a name that is no text
+                write_whole(self._path, begun.model_dump_json().encode())
