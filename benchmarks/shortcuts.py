@@ -32,7 +32,7 @@ from whitecap.training.deeplab import backbone_weights
 from whitecap.training.loop import Checkpoints
 from whitecap.training.segmenter import TrainedSegmenter, train_segmenter
 
-ARMS = ("real pairs", "samples", "0.2.0's pasting, enlarged")
+ARMS = ("real pairs", "samples", "0.2.0's pasting, enlarged", "samples with nothing pasted", "real pairs and samples")
 SIDE = 128  # pixels of a crop
 STEPS, BATCH, SEEDS, VARIANTS = 400, 12, 3, 4
 TEST_CROPS = 300
@@ -45,6 +45,8 @@ def pairs_of(dataset: whitecap.Dataset) -> list[Pair]:
 def make_samples(number: int) -> None:
     real = lars_fold(number)
     samples_of(real, f"shortcuts-{number}", count=VARIANTS, filter=False)
+    bare = {"composite": {"placed_objects": 0, "water_patches": 0}}
+    samples_of(real, f"shortcuts-{number}-bare", count=VARIANTS, recipe=bare, filter=False)
     masks = replace(real, sources=[replace(source, photo=None) for source in real.sources])
     samples_of(masks, f"shortcuts-{number}-paper", count=VARIANTS, recipe="marine-paper", filter=False)
 
@@ -54,6 +56,10 @@ def training_pairs(arm: str, number: int) -> list[Pair]:
         return pairs_of(lars_fold(number))
     if arm == "samples":
         return pairs_of(whitecap.Dataset.open(WORK / f"samples/shortcuts-{number}"))
+    if arm == "samples with nothing pasted":
+        return pairs_of(whitecap.Dataset.open(WORK / f"samples/shortcuts-{number}-bare"))
+    if arm == "real pairs and samples":
+        return training_pairs("real pairs", number) * VARIANTS + training_pairs("samples", number)
     return list(enlarged_pastes(number))
 
 

@@ -23,7 +23,7 @@ from whitecap.runtime.generate import pipeline
 from whitecap.runtime.generate.bank import collect_bank
 from whitecap.runtime.generate.full_size import FullSizeComposite
 from whitecap.runtime.generate.lighting import Look
-from whitecap.runtime.generate.placement import place_objects
+from whitecap.runtime.generate.placement import paste_water, place_objects
 from whitecap.runtime.generate.seascape import Seascape
 
 LARS = package.read_classes("lars").ready()
@@ -253,6 +253,16 @@ def test_water_is_pasted_only_on_water_in_its_colour_and_changes_no_label(make):
     assert np.array_equal(patched.mask, plain.mask)
     assert (plain.mask[ndimage.binary_dilation(patches, iterations=2)] == WATER).all()
     assert np.abs(ndimage.mean(change[..., 1], patches, range(1, count + 1))).max() < 10
+
+
+def test_no_smooth_patch_is_pasted_on_rough_water():
+    mask = harbour()
+    patches = collect_bank(dataset_of(mask), LARS, MARINE.waters, silent).water_patches
+    horizon = Seascape(mask, [], LARS, MARINE.waters).horizon
+    calm = photo_of(mask, seed=1)
+    rough = calm + np.uint8(np.arange(len(mask)) % 4 < 2)[:, None, None] * 60
+    pasted = [paste_water(one, mask == WATER, horizon, patches, 30, np.random.default_rng(0)) for one in (calm, rough)]
+    assert (np.array_equal(pasted[0], calm), np.array_equal(pasted[1], rough)) == (False, True)
 
 
 def test_a_placed_object_is_no_sharper_than_its_new_photo():

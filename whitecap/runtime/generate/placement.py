@@ -21,6 +21,7 @@ BLURS = (0, 0.5, 0.8, 1.2)  # pixels, tried in turn until an object is no sharpe
 REFLECTION = 0.5  # its opacity at the waterline
 RIPPLE = 0.04  # of an object's width, by which the waves shift a row of its reflection
 PATCH_CONTRAST = 2  # times that of the water that a patch covers, at most
+LEAST_PATCH_CONTRAST = 0.6  # a smoother patch looks like a floating slab, which must not be labelled water
 PATCH_SHADE = 0.08  # by which its brightness may differ, as that of an object's rim does
 Rectangle = tuple[slice, slice]
 
@@ -51,7 +52,7 @@ def place_objects(
 def paste_water(
     image: Photo, water: Region, horizon: Floats, patches: Sequence[CutOut], mean: float, rng: np.random.Generator
 ) -> Photo:
-    """A copy with about `mean` patches. Each takes the colour of what it covers, and keeps its seam and its waves."""
+    """A copy with up to about `mean` patches. Each takes the colour of what it covers, and keeps its waves."""
     image = image.copy()
     for cut_out, box in _places(patches, mean, water, water, horizon, rng):
         colours, opacity = _fitted(cut_out, box, 1, rng)
@@ -59,7 +60,10 @@ def paste_water(
         covered = image[box][own].astype(np.float32)
         waves = (colours / (colours[own].mean(axis=0) + BLACK_LEVEL)) * (covered.mean(axis=0) + BLACK_LEVEL)
         waves -= waves[own].mean(axis=0)
-        most = PATCH_CONTRAST * covered.std(axis=0).mean() + PATCH_SHADE * covered.mean() + 1
+        contrast = covered.std(axis=0).mean()
+        if waves[own].std() < LEAST_PATCH_CONTRAST * contrast:
+            continue
+        most = PATCH_CONTRAST * contrast + PATCH_SHADE * covered.mean() + 1
         colour = covered.mean(axis=0) * (1 + rng.uniform(-PATCH_SHADE, PATCH_SHADE))
         _blend(image[box], colour + waves * most / max(waves[own].std(), most), _softened(opacity))
     return image
