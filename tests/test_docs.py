@@ -3,6 +3,8 @@
 import re
 import shlex
 import shutil
+import subprocess
+import sys
 import textwrap
 from pathlib import Path
 
@@ -13,7 +15,7 @@ import torch
 from PIL import Image
 
 import whitecap as package
-from support.tools import REPOSITORY, read, records, save, whitecap, write
+from support.tools import QUICK, REPOSITORY, marine_dataset, named, read, records, save, whitecap, write
 from whitecap.bundle.manifest import Bundle
 from whitecap.recipes import STARTERS, load_recipe
 from whitecap.runtime.diffusion.noise import NoiseStream, normal
@@ -117,9 +119,31 @@ def test_the_examples_in_output(folder):
     names = run_python("output.md", train_pipeline=[])
     image, mask = names["Generated"]("out")[0]
     assert image.shape == (3, *mask.shape)
+    assert [images.shape for images, _ in names["loader"]] == [(1, *image.shape)]
     assert all(
         Path(names["generated"]["data_root"], part).is_dir() for part in names["generated"]["data_prefix"].values()
     )
+
+
+def test_the_examples_in_reviewing(marine_bundle, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    whitecap("run", marine_bundle, marine_dataset(Path("my-data"), 1), "-o", "out", *QUICK)
+
+    def with_a_real_name(words):
+        words[2] = records(Path("out"))[0]["name"]
+
+    vetoed, put_back = run_commands("reviewing.md", with_a_real_name)
+    assert (vetoed[:15], put_back[:17]) == ("Vetoed 1 sample", "Put 1 sample back")
+
+
+def test_the_examples_in_growing(folder, monkeypatch):
+    monkeypatch.setitem(QUICKLY, "run", "--plan small-10")
+
+    def with_fewer(words):
+        words[words.index("--total") + 1] = int(words[words.index("--total") + 1]) // 100 - 4
+
+    *_, refitted = run_commands("growing.md", with_fewer)
+    assert (len(named(Path("out"))), "From now on" in refitted) == (3, True)
 
 
 def test_the_examples_in_generate(folder):
@@ -200,3 +224,14 @@ def test_the_examples_in_deployment(folder):
     run_commands("deployment.md")
     assert len(records(Path("data/out"))) == 1
     assert not Path("out").exists()  # it was a dry run
+
+
+@pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="needs systemd-analyze")
+def test_systemd_accepts_the_units(tmp_path):
+    """It wants the program to exist, and only warns of a key that it does not know."""
+    service, timer = (
+        text.replace("/opt/whitecap/bin/whitecap", sys.executable) for text in blocks("deployment.md", "ini")
+    )
+    units = write(tmp_path / "whitecap.service", service), write(tmp_path / "whitecap.timer", timer)
+    verified = subprocess.run(["systemd-analyze", "verify", *units], capture_output=True, text=True)
+    assert (verified.returncode, "whitecap." in verified.stderr) == (0, False), verified.stderr
