@@ -8,6 +8,7 @@ samples made from it. It is shown crops of the other half's water, some with a p
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFilter
@@ -28,7 +29,7 @@ from whitecap.imaging.resize import resize_photo
 from whitecap.recipes.schema import SMALL_WIDTH
 from whitecap.runtime.checks.comparison import class_indices
 from whitecap.runtime.generate.composite import split_mask
-from whitecap.training.deeplab import backbone_weights
+from whitecap.training.deeplab import DeepLab, backbone_weights
 from whitecap.training.loop import Checkpoints
 from whitecap.training.segmenter import TrainedSegmenter, train_segmenter
 
@@ -124,7 +125,7 @@ def trained_and_tested(arm_index: int, number: int, seed: int) -> dict[str, floa
         return [crop_for(row, rng) for row in range(BATCH)]
 
     checkpoints = Checkpoints(WORK / f"results/shortcuts/{arm_index}-{number}-{seed}.pt", STEPS, {})
-    model = train_segmenter(draw, len(CLASSES), backbone_weights(BACKBONE), STEPS, seed, checkpoints)
+    model = train_segmenter(draw, partial(DeepLab, len(CLASSES), backbone_weights(BACKBONE)), STEPS, seed, checkpoints)
     test, rng = pairs_of(lars_fold(1 - number)), np.random.default_rng(0)
     crops = water_crops(test, rng)
     blobs = [blob(rng) for _ in crops]

@@ -21,7 +21,7 @@ from whitecap.arrays import Size
 from whitecap.bundle.manifest import Bundle
 from whitecap.imaging.resize import resize_mask, resize_photo
 from whitecap.recipes import load_recipe
-from whitecap.runtime.checks.segmenters import Vocabulary
+from whitecap.runtime.checks.filter import Vocabulary
 
 SIZE = Size(256, 192)
 # Random weights paint no snow. The filter does all its work, but may not ask for more candidates.

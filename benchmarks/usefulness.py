@@ -34,7 +34,7 @@ from whitecap.progress import silent
 from whitecap.recipes.schema import WATERS
 from whitecap.runtime.job.maker import SampleMaker
 from whitecap.runtime.job.settings import Settings
-from whitecap.training.trainer import DeepLabTrainer
+from whitecap.training.trainer import SegmenterTrainer
 
 MASTR_SIZE = Size(256, 192)
 PAIRS, STEPS, WIDTH, SEEDS = 200, 300, 640, 3
@@ -128,7 +128,7 @@ def trained_and_tested(name: str, seed: int, *folds: int) -> Counts:
     added = samples_in(folder) if arm.samples else []
     if name == SELF_TRAINING:
         added = items_of(whitecap.Dataset.open(folder, "lars"), PAIRS, name)
-    trainer = DeepLabTrainer(CLASSES, Size(WIDTH, 360), STEPS, BACKBONE, WORK / "results/usefulness")
+    trainer = SegmenterTrainer("deeplabv3plus", CLASSES, Size(WIDTH, 360), STEPS, BACKBONE, WORK / "results/usefulness")
     segmenter = trainer.train(TrainingSet(items_of(real_pairs(), PAIRS, "MaSTr1325"), added), seed, silent)
     return test.outcome_of(segmenter, silent).counts
 

@@ -11,7 +11,7 @@ import torch
 from diffusers import ControlNetModel, StableDiffusionPipeline
 
 from starter_training import autoencoders, denoisers, text
-from starter_training.controlnet import controlnet
+from starter_training.controlnet import adapter, controlnet, further
 from starter_training.demo_scenes import draw_scenes
 from starter_training.few_steps import few_step_lora
 from starter_training.segmenter import segmenter
@@ -62,7 +62,14 @@ def scenes() -> None:
     draw_scenes(STARTERS / "scenes")
 
 
-STAGES = {stage.__name__: stage for stage in (marine, snow, decoder, lora, scenes)}
+def conditioners() -> None:
+    """For `benchmarks.conditioners`. They stay under work/."""
+    for reward in (False, True):
+        further(STARTERS / "marine", STARTERS / "marine-controlnet", reward)
+    adapter(STARTERS / "marine")
+
+
+STAGES = {stage.__name__: stage for stage in (marine, snow, decoder, lora, scenes, conditioners)}
 
 if __name__ == "__main__":
     for name in sys.argv[1:] or STAGES:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,6 +12,8 @@ from scipy import ndimage
 import whitecap
 from starter_training import seascapes
 from starter_training.loop import SAVE_EVERY, WORK
+
+FURTHER_STEPS = 600
 
 
 def _any_scene(index: int) -> whitecap.Source:
@@ -28,14 +31,14 @@ def _clear_scene(index: int) -> whitecap.Source:
 
 
 def _finetune(
-    base: Path, start: Path, name: str, source: Callable[[int], whitecap.Source], pairs: int, steps: int
+    base: Path, start: Path | None, name: str, source: Callable[[int], whitecap.Source], pairs: int, **options: Any
 ) -> Path:
     def show(stage: str, done: float, total: float) -> None:
         if done % SAVE_EVERY == 0:
             print(f"{name}: {stage} {done} of {total}", flush=True)
 
     dataset = whitecap.Dataset([*map(source, range(pairs))], whitecap.read_classes("lars"))
-    options = {"steps": steps, "batch_size": 10, "learning_rate": 1.2e-3, "save_every": SAVE_EVERY, "size": "256x192"}
+    options = {"batch_size": 10, "learning_rate": 1.2e-3, "save_every": SAVE_EVERY, "size": "256x192"} | options
     print(whitecap.finetune("marine", dataset, WORK / name, base=base, controlnet=start, progress=show, **options))
     return WORK / name
 
@@ -55,3 +58,15 @@ def controlnet(base: Path) -> Path:
     if not (first / "config.json").exists():
         first_stage(base)
     return _finetune(base, first, "controlnet-clear", _clear_scene, pairs=1600, steps=1500)
+
+
+def further(base: Path, start: Path, reward: bool) -> Path:
+    """The same further steps, with or without the reward."""
+    name = "controlnet-reward" if reward else "controlnet-plain"
+    return _finetune(
+        base, start, name, _clear_scene, pairs=1600, steps=FURTHER_STEPS, learning_rate=3e-4, reward=reward
+    )
+
+
+def adapter(base: Path) -> Path:
+    return _finetune(base, None, "adapter", _clear_scene, pairs=1600, steps=1500, adapter=True)

@@ -22,7 +22,7 @@ AT_ONCE = 500
 class Teacher:
     def __init__(self) -> None:
         self.models = models = load_diffusion("generate", RECIPE.models)
-        for model in (models.text_encoder, models.unet, models.controlnet, models.vae):
+        for model in (models.text_encoder, models.unet, models.conditioner, models.vae):
             model.to(DEVICE)
         self._colours = torch.tensor([entry.colour for entry in models.palette.classes], device=DEVICE) / 255
         schedule = models.noise_schedule.model_dump(exclude_none=True) | {"timestep_spacing": "trailing"}
@@ -32,7 +32,7 @@ class Teacher:
     def velocity(self, z: torch.Tensor, t: Any, ids: torch.Tensor, masks: torch.Tensor) -> torch.Tensor:
         with torch.autocast(DEVICE, torch.bfloat16):
             text, condition = self.models.text_encoder(ids)[0], self._colours[masks.int()].permute(0, 3, 1, 2)
-            skips, middle = self.models.controlnet(z, t, text, condition, return_dict=False)
+            skips, middle = self.models.conditioner(z, t, text, condition, return_dict=False)
             residuals = {"down_block_additional_residuals": skips, "mid_block_additional_residual": middle}
             return self.models.unet(z, t, text, **residuals).sample.float()
 

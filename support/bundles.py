@@ -7,6 +7,7 @@ from huggingface_hub import constants
 
 import whitecap
 from support import checkpoints
+from support.x_decoder import full_x_decoder
 
 WORK = Path("work")
 
@@ -26,3 +27,10 @@ def full_size(recipe: str) -> tuple[Path, Path]:
     parts |= {"controlnet": models / "controlnet"} if recipe == "marine" else {}
     parts["checker"] = not constants.HF_HUB_OFFLINE  # the races can do without
     return models, bundle(f"full/{recipe}-bundle", recipe, **parts)
+
+
+def with_full_x_decoder() -> Path:
+    """The snow starter, with X-Decoder of the published size as its filter."""
+    return bundle(
+        "full/x-decoder-bundle", "snow", starter=True, checker=False, filter=full_x_decoder(WORK / "full/x-decoder")
+    )

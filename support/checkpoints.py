@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 
 import torch
-from diffusers import AutoencoderKL, AutoencoderTiny, ControlNetModel, DDIMScheduler, UNet2DConditionModel
+from diffusers import AutoencoderKL, AutoencoderTiny, ControlNetModel, DDIMScheduler, T2IAdapter, UNet2DConditionModel
 from transformers import (
     CLIPSegConfig,
     CLIPSegForImageSegmentation,
@@ -13,6 +13,12 @@ from transformers import (
     CLIPTokenizer,
     Dinov2Config,
     Dinov2Model,
+    Mask2FormerConfig,
+    Mask2FormerForUniversalSegmentation,
+    ResNetConfig,
+    ResNetModel,
+    SamConfig,
+    SamModel,
 )
 from transformers import ViTImageProcessorPil as ImageProcessor
 
@@ -39,12 +45,12 @@ def _text_config(tokenizer):
     return {"vocab_size": len(tokenizer), **sizes, **ends}
 
 
-def _miniature_base(folder, tokenizer, **unet_config):
+def _miniature_base(folder, tokenizer, widths=(16, 16, 32), **unet_config):
     torch.manual_seed(0)
     unet = UNet2DConditionModel(
-        down_block_types=("CrossAttnDownBlock2D", "DownBlock2D", "DownBlock2D"),
-        up_block_types=("UpBlock2D", "UpBlock2D", "CrossAttnUpBlock2D"),
-        block_out_channels=(16, 16, 32),
+        down_block_types=("CrossAttnDownBlock2D", *["DownBlock2D"] * (len(widths) - 1)),
+        up_block_types=(*["UpBlock2D"] * (len(widths) - 1), "CrossAttnUpBlock2D"),
+        block_out_channels=widths,
         layers_per_block=1,
         norm_num_groups=4,
         cross_attention_dim=WIDTH,
@@ -78,6 +84,44 @@ def miniature_marine(folder):
     )
     make_sensitive(controlnet)
     controlnet.save_pretrained(folder / "controlnet")
+    return folder
+
+
+def miniature_with_adapter(folder):
+    """As in Stable Diffusion, only the last level lacks attention. diffusers' adapter pipeline needs that."""
+    _miniature_base(folder / "base", byte_level_tokenizer(), widths=(16, 32))
+    adapter = T2IAdapter(channels=[16, 32], num_res_blocks=1)
+    adapter.adapter.conv_in.weight.data *= 5
+    adapter.save_pretrained(folder / "adapter")
+    return folder
+
+
+def miniature_sam(folder):
+    torch.manual_seed(0)
+    vision = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "mlp_dim": 64, "window_size": 4}
+    vision |= {"global_attn_indexes": [1], "image_size": 128, "output_channels": 32, "num_pos_feats": 16}
+    decoder = {"hidden_size": 32, "mlp_dim": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+    prompts = {"hidden_size": 32, "image_size": 128}
+    config = SamConfig(
+        vision_config=vision | {"initializer_range": 0.05}, mask_decoder_config=decoder, prompt_encoder_config=prompts
+    )
+    SamModel(config).save_pretrained(folder)
+    return folder
+
+
+def miniature_resnet(folder):
+    torch.manual_seed(0)
+    ResNetModel(ResNetConfig(embedding_size=8, hidden_sizes=[8, 16, 16, 32], depths=[1] * 4)).save_pretrained(folder)
+    return folder
+
+
+def miniature_mask2former(folder):
+    resnet = ResNetConfig.from_pretrained(miniature_resnet(folder), out_indices=[1, 2, 3, 4])
+    widths = dict.fromkeys(["feature_size", "mask_feature_size", "hidden_dim", "encoder_feedforward_dim"], 32)
+    config = Mask2FormerConfig(
+        backbone_config=resnet, encoder_layers=1, decoder_layers=2, num_queries=8, dim_feedforward=32, **widths
+    )
+    Mask2FormerForUniversalSegmentation(config).save_pretrained(folder)
     return folder
 
 

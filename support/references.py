@@ -12,8 +12,10 @@ from diffusers import (
     AutoencoderKL,
     ControlNetModel,
     DDIMScheduler,
+    StableDiffusionAdapterPipeline,
     StableDiffusionControlNetPipeline,
     StableDiffusionInpaintPipeline,
+    T2IAdapter,
     UNet2DConditionModel,
 )
 from PIL import Image
@@ -37,6 +39,10 @@ def controlnet_pipeline(base, controlnet):
         base,
         controlnet=ControlNetModel.from_pretrained(controlnet, dtype=torch.float32),
     )
+
+
+def adapter_pipeline(base, adapter):
+    return _pipeline(StableDiffusionAdapterPipeline, base, adapter=T2IAdapter.from_pretrained(adapter))
 
 
 def inpainting_pipeline(models):
@@ -74,8 +80,12 @@ def algorithm_2(pipe, condition, prompt, seed, steps=20, fault=None):
             ]
         )
         latents = z.repeat(4, 1, 1, 1)
-        down, middle = pipe.controlnet(latents, t, y, mask, scale, return_dict=False)
-        eps = pipe.unet(latents, t, y, down_block_additional_residuals=down, mid_block_additional_residual=middle)
+        if isinstance(pipe, StableDiffusionAdapterPipeline):
+            features = [scale * feature for feature in pipe.adapter(mask)]
+            eps = pipe.unet(latents, t, y, down_intrablock_additional_residuals=features)
+        else:
+            down, middle = pipe.controlnet(latents, t, y, mask, scale, return_dict=False)
+            eps = pipe.unet(latents, t, y, down_block_additional_residuals=down, mid_block_additional_residual=middle)
         first, second, negative, positive = eps.sample.chunk(4)
         cod = torch.linalg.norm(first - second).item()
         trace.append((s, cod))
@@ -122,6 +132,21 @@ def inpaint(pipe, photo, region, noise, prompt, negative, steps=20, strength=1.0
             output_type="pt",
         ).images
     return 2 * images.numpy() - 1
+
+
+def controlnet_plus_plus_loss(unet, controlnet, vae, scheduler, segmenter, batch, t, noise, scale):
+    """The diffusion loss, plus the consistency of the one-step estimates up to timestep 200. All are decoded."""
+    noisy = scheduler.add_noise(batch.latent, noise, t)
+    down, middle = controlnet(noisy, t, batch.text, batch.condition, return_dict=False)
+    found = unet(
+        noisy, t, batch.text, down_block_additional_residuals=down, mid_block_additional_residual=middle
+    ).sample
+    is_epsilon = scheduler.config.prediction_type == "epsilon"
+    plain = torch.nn.functional.mse_loss(found, noise if is_epsilon else scheduler.get_velocity(batch.latent, noise, t))
+    clean = torch.cat([scheduler.step(found[[i]], t[i], noisy[[i]]).pred_original_sample for i in range(len(t))])
+    logits = segmenter((vae.decode(clean / vae.config.scaling_factor).sample / 2 + 0.5).clamp(0, 1))
+    each = [torch.nn.functional.cross_entropy(logits[[i]], batch.label[[i]], ignore_index=255) for i in range(len(t))]
+    return plain + scale * torch.stack(each)[t <= 200].mean()
 
 
 def load_clipseg(folder):

@@ -138,15 +138,15 @@ def output_shape(graph, name, input_shapes):
     return graph.outputs[name].shape(extents)
 
 
-def own_segmenter(path, classes="snow, sand, mud"):
-    model = onnx.parser.parse_model("""
+def own_segmenter(path, classes="snow, sand, mud", width=256, height=256):
+    model = onnx.parser.parse_model(f"""
         <ir_version: 9, opset_import: ["": 18]>
-        brightness (float[1, 3, 256, 256] image) => (float[1, 3, 64, 64] scores)
-        <float[3, 3, 1, 1] weight = {9, 9, 9, 0, 0, 0, 0, 0, 0}, float[3] bias = {-6, -1, 0}> {
+        brightness (float[1, 3, {height}, {width}] image) => (float[1, 3, {height // 4}, {width // 4}] scores)
+        <float[3, 3, 1, 1] weight = {{9, 9, 9, 0, 0, 0, 0, 0, 0}}, float[3] bias = {{-6, -1, 0}}> {{
             pooled = AveragePool <kernel_shape = [4, 4], strides = [4, 4]> (image)
             logits = Conv(pooled, weight, bias)
             scores = Softmax <axis = 1> (logits)
-        }""")
+        }}""")
     onnx.helper.set_model_props(model, {"classes": classes})
     onnx.save(model, path)
     return path

@@ -107,10 +107,15 @@ def snow_bundle(made_once, snow_models):
 
 @pytest.fixture(scope="session")
 def own_filter_bundle(made_once, snow_models):
-    """fp16 and 512x512, with a segmenter that calls all but the darkest pixels snow."""
+    """fp16 and 512x512, with a segmenter of an odd size that calls all but the darkest pixels snow."""
 
     def make(folder):
-        models = ["--base", snow_models / "base", "--filter", own_segmenter(snow_models / "own.onnx")]
+        models = [
+            "--base",
+            snow_models / "base",
+            "--filter",
+            own_segmenter(snow_models / "own.onnx", width=259, height=257),
+        ]
         with mock.patch.object(constants, "HF_HUB_OFFLINE", True):
             printed = whitecap("export", "snow", "-o", folder, *models, "--checker", snow_models / "checker")
         assert "The bundle has no decoder, and works without" in printed

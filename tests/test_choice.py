@@ -7,7 +7,8 @@ from scipy.special import logit
 import whitecap as package
 from support.tools import records, save, whitecap
 from whitecap.recipes import load_recipe
-from whitecap.runtime.checks.segmenters import Filter, Vocabulary, best_words
+from whitecap.runtime.checks.filter import Filter, Vocabulary
+from whitecap.runtime.checks.segmenters import best_words
 from whitecap.runtime.repaint.region import choose_ground
 
 RUGD = package.read_classes("rugd")

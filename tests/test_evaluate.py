@@ -138,7 +138,7 @@ def test_deeplab_trains_resumes_and_leaves_a_model_that_scores_the_same(
     assert min(steps) > 0.6
     assert evaluation.results["classical"]["IoU water"].mean > 50
 
-    monkeypatch.setattr(trainer.DeepLabTrainer, "save", lambda *_: None)
+    monkeypatch.setattr(trainer.SegmenterTrainer, "save", lambda *_: None)
     assert json.loads(evaluate("unbroken").as_json())["results"] == json.loads(evaluation.as_json())["results"]
 
     own = package.evaluate(model=evaluation.models["classical"], test=held_out, width=160).results

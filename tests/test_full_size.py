@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import whitecap as package
-from support.bundles import full_size
+from support.bundles import full_size, with_full_x_decoder
 from support.tools import read, records, whitecap, write
 
 pytestmark = pytest.mark.full_size
@@ -51,3 +51,15 @@ def test_one_snow_photo(data, tmp_path):
     changed = (read(tmp_path / "out" / record["image"]) != read(data / "rugd/images/creek_00001.png")).any(axis=2)
     assert changed.mean() > 0.05
     assert set(np.unique(read(tmp_path / "out" / record["mask"])[changed])) <= {0, 25}
+
+
+def test_x_decoder_builds_with_tensorrt_and_judges_a_real_photo(published, data, tmp_path):
+    bundle = with_full_x_decoder()
+    for stale in bundle.glob("engines/tensorrt*"):
+        shutil.rmtree(stale)
+    costs = package.build(bundle, engine="tensorrt", target="sm86").costs
+    assert all(0 < costs[name].weight_bytes < 3e8 for name in ("filter_text", "filter_image", "filter_decoder"))
+    whitecap("run", bundle, data / "rugd", "-o", tmp_path, "--limit", 1, "--steps", 2, "--engine", "cpu")
+    (record,) = records(tmp_path)
+    assert all(0 <= candidate["coverage"] <= 1 for candidate in record["candidates"])
+    assert len(record["candidates"]) >= 4

@@ -143,3 +143,14 @@ def test_a_released_tuning_and_folder_outlast_an_edited_phrase(unpack):
         "run", "bundle", "data", "-o", "out", "--no-filter", "--count", 2, "--recipe", recipe
     )
     assert ["sandstorm" in record["prompt"] for record in records(Path("out"))] == [False, False, True, True]
+
+
+def test_a_bundle_of_format_3_goes_on_with_its_folder_and_its_filter_judges(unpack):
+    unpack("bundle-3")
+    before = records(Path("out"))
+    picture = read(Path("out", before[1]["image"]))
+    Path("out", before[1]["image"]).unlink()
+    forget(Path("out"), before[1]["name"])
+    whitecap("run", "bundle", "data", "-o", "out", "--no-filter", "--steps", 2)
+    assert psnr(read(Path("out", before[1]["image"])), picture) > 55
+    assert "Checked by the filter" in whitecap("run", "bundle", "data", "-o", "new", "--steps", 1, "--limit", 1)

@@ -30,7 +30,7 @@ from whitecap.engines.networks import Networks
 from whitecap.engines.selection import cache_for_target
 from whitecap.imaging.blending import BlendMask
 from whitecap.imaging.tiles import TileGrid
-from whitecap.runtime.checks.segmenters import Filter
+from whitecap.runtime.checks.filter import Filter
 from whitecap.runtime.repaint.inpainting import Inpainting
 
 RUGD = package.read_classes("rugd")
@@ -301,3 +301,15 @@ def test_the_graphs_that_marine_lacks_build_with_tensorrt(snow_bundle, own_filte
         cache = cache_for_target(bundle.folder, "sm86")
         cache.build_missing(graphs, profiles(bundle, [Size(128, 128)], 1), None, lambda *_: None)
         assert all(cache.engine_file(graph).stat().st_size for graph in graphs)
+
+
+@given(st.integers(16, 600), st.integers(16, 600), st.integers(1, 1400), st.integers(1, 900), st.integers(0, 99))
+def test_tiles_of_any_size_are_whole_and_cover_the_region(tile_width, tile_height, width, height, seed):
+    region = np.zeros((height, width), bool)
+    region[-1, -1] = region[tuple(np.random.default_rng(seed).integers(region.shape, size=(5, 2)).T)] = True
+    grid = TileGrid.fitting(Size(width, height), Size(tile_width, tile_height), 1)
+    covered = np.zeros(grid.padded_shape, bool)
+    for tile in grid.tiles(grid.cells(region)):
+        assert covered[tile].shape == (tile_height, tile_width)
+        covered[tile] = True
+    assert covered[:height, :width][region].all()

@@ -15,8 +15,10 @@ from whitecap.bundle.engines import open_networks
 from whitecap.bundle.graphs import BEST_WORD
 from whitecap.bundle.manifest import Bundle
 from whitecap.imaging.tiles import TileGrid
+from whitecap.progress import silent
 from whitecap.recipes import load_recipe
-from whitecap.runtime.checks.segmenters import Filter, best_words
+from whitecap.runtime.checks.filter import Filter
+from whitecap.runtime.checks.segmenters import best_words
 from whitecap.runtime.diffusion.plans import EXACT
 from whitecap.runtime.diffusion.text import TEXT_TOKENIZER, Tokenizer
 from whitecap.runtime.pipeline import unwatched
@@ -101,6 +103,7 @@ def test_a_winter_run_gives_diffusers_landscape_pass(snow_bundle, snow_models):
 
 def test_the_filters_scores_are_transformers_own_and_that_can_fail(snow_bundle, snow_models, networks):
     filter = Filter(Bundle.open(snow_bundle), networks, package.read_classes("rugd").ready(), ["dog"])
+    filter.segmenter.start(silent)
     words, tile = filter.vocabulary.words, PHOTO[:96, :96]
     assert {"rock bed", "container generic object", "dog"} < set(words)
     assert "void" not in words
@@ -121,6 +124,7 @@ def test_the_filters_scores_are_transformers_own_and_that_can_fail(snow_bundle, 
 
 def test_the_best_word_on_the_device_is_numpys(snow_bundle, networks):
     filter = Filter(Bundle.open(snow_bundle), networks, package.read_classes("rugd").ready(), ["dog"])
+    filter.segmenter.start(silent)
     tile, obstacles = PHOTO[:96, :96], filter.vocabulary.obstacle_indices
     log_odds = np.stack(filter.segmenter.log_odds(tile))
     wanted, found = best_words(log_odds, obstacles), filter.segmenter.best_words(tile, obstacles)

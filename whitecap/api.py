@@ -48,7 +48,10 @@ RecipeLike = Where | Mapping[str, Any]  # a built-in name, a TOML file, or what 
 SizeLike = str | tuple[int, int]  # "512x384", or (width, height)
 Duration = str | float  # "30m", or seconds
 EngineName = Literal["auto", "tensorrt", "cuda", "cpu"]
-USUAL_PAIRS = {"probe": 40, "deeplabv3plus": 2000}
+RESNET_18 = "timm/resnet18.a1_in1k"
+BACKBONES = {"deeplabv3plus": RESNET_18, "mask2former": "microsoft/resnet-50", "sam-adapter": "facebook/sam-vit-base"}
+PROBE_PAIRS = 40
+USUAL_PAIRS = 2000
 
 
 @checks_arguments
@@ -92,6 +95,9 @@ def finetune(
     base: Where | None = None,
     controlnet: Where | None = None,
     starter: bool = False,
+    adapter: bool = False,
+    reward: bool = False,
+    backbone: Where = RESNET_18,
     steps: int = 5000,
     batch_size: int = 4,
     learning_rate: float = 1e-5,
@@ -100,17 +106,19 @@ def finetune(
     seed: int = 0,
     progress: Progress = silent,
 ) -> dict[int, float]:
-    """Train a ControlNet on a dataset's pairs. Returns the held-out loss by step."""
+    """Train a ControlNet, or with `adapter` a T2I-Adapter, on a dataset's pairs. Returns the held-out loss by step."""
     loaded = _recipe(recipe, starter, [size] if size else [])
     if not isinstance(loaded, GenerateRecipe):
         raise WhitecapError(f"The recipe {recipe} has no ControlNet to fine-tune. Use marine, or one like it.")
-    models = _models(loaded, base=base, controlnet=controlnet)
+    models = _models(loaded, base=base, controlnet=controlnet or not adapter)
     opened = _dataset(dataset, classes, images, masks, split).real()
     _require_torch("finetune")
-    from whitecap.training.controlnet import Training, finetune_controlnet
+    from whitecap.training.finetuning import finetune_conditioner
+    from whitecap.training.objective import Training
 
     training = Training(steps, batch_size, learning_rate, save_every, low_memory, seed)
-    return finetune_controlnet(loaded, models, opened, Path(out), training, progress)
+    reward_backbone = str(backbone) if reward else None
+    return finetune_conditioner(loaded, models, opened, Path(out), training, adapter, reward_backbone, progress)
 
 
 @checks_arguments
@@ -315,14 +323,14 @@ def evaluate(
     test: DatasetLike | None = None,
     out: Where | None = None,
     *,
-    segmenter: Literal["probe", "deeplabv3plus"] = "probe",
+    segmenter: Literal["probe", "deeplabv3plus", "mask2former", "sam-adapter"] = "probe",
     model: Where | None = None,
     classes: Classes | None = None,
     pairs: int | None = None,
     seeds: int = 5,
     steps: int = 300,
     width: int = 640,
-    backbone: Where = "timm/resnet18.a1_in1k",
+    backbone: Where | None = None,
     engine: EngineName = "auto",
     progress: Progress = silent,
 ) -> Evaluation:
@@ -349,11 +357,12 @@ def evaluate(
 
     if train is None or not generated:
         raise WhitecapError("Name --train and --generated to compare training sets, or --model to test your own.")
-    pairs = USUAL_PAIRS[segmenter] if pairs is None else pairs
+    if pairs is None:
+        pairs = PROBE_PAIRS if segmenter == "probe" else USUAL_PAIRS
     if min(pairs, steps) < 1 or seeds < 2:
         raise WhitecapError("An evaluation needs at least one pair, one step, and two seeds for its intervals.")
-    if segmenter == "deeplabv3plus":
-        _require_torch("evaluate --segmenter deeplabv3plus")
+    if segmenter != "probe":
+        _require_torch(f"evaluate --segmenter {segmenter}")
     elif opened is None or not opened.manifest.models.checker:
         raise WhitecapError("The probe needs a bundle with a checker. Name one, or pass --segmenter deeplabv3plus.")
 
@@ -364,9 +373,10 @@ def evaluate(
                 networks = open_networks(opened, engine)
                 build_missing(opened, networks, opened.default_sizes, 1, progress)
                 return ProbeTrainer(networks, names)
-            from whitecap.training.trainer import DeepLabTrainer
+            from whitecap.training.trainer import SegmenterTrainer
 
-            return DeepLabTrainer(names, size, steps, str(backbone), folder or Path(scratch))
+            pretrained = str(backbone or BACKBONES[segmenter])
+            return SegmenterTrainer(segmenter, names, size, steps, pretrained, folder or Path(scratch))
 
         real = _dataset(train, classes).real()
         tested = _dataset(test, classes, default_split="all").real()

@@ -19,8 +19,8 @@ RELEASED_EARLY = {"generate": ("filter_text",), "repaint": ("filter_text", "text
 def profiles(bundle: Bundle, sizes: Sequence[Size], batch_size: int) -> list[Profile]:
     """One for each size, and one for close looks. A profile that spanned sizes would cost speed and scratch memory."""
     branches = BRANCHES[bundle.manifest.recipe.method] * batch_size
-    least = {"samples": 1, "branches": 1, "phrases": 1, "views": 1}
-    most = {"samples": batch_size, "branches": branches, "phrases": PHRASES_AT_ONCE, "views": 1}
+    least = {"samples": 1, "branches": 1, "phrases": 1, "phrase_tokens": 2, "views": 1}
+    most = {"samples": batch_size, "branches": branches, "phrases": PHRASES_AT_ONCE, "phrase_tokens": 77, "views": 1}
     whole, close = {"tokens": TOKENS[WHOLE]}, {"tokens": TOKENS[CLOSE]}
     by_size = [(least | whole | _sides(size, POOLING), most | whole | _sides(size, 1)) for size in sizes]
     least, most = by_size[0]

@@ -1,5 +1,6 @@
 """The names and shapes of graphs that the exporter, the builder and the runtime must agree on."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from whitecap.arrays import Size
@@ -24,10 +25,16 @@ FIRST_POSITION = {WHOLE: 0, CLOSE: TOKENS[WHOLE]}
 
 @dataclass(frozen=True)
 class Conditioner:
-    """How a mask steers the UNet. A result named `residual_of_X` is added to the UNet's tensor X."""
+    """How a mask steers the UNet. A result named `residual_of_X` is added to the UNet's tensor X, and
+    one named `feature_N` to its level N."""
 
     once: tuple[str, ...]  # graphs that run on the `condition` of a picture, before the first step
     each_step: tuple[str, ...]  # graphs that run before the UNet's, at each step that is computed in full
 
 
 CONTROLNET = Conditioner(once=("condition_encoder",), each_step=("control",))
+ADAPTER = Conditioner(once=("adapter",), each_step=())
+
+
+def conditioner_among(graphs: Collection[str]) -> Conditioner:
+    return ADAPTER if ADAPTER.once[0] in graphs else CONTROLNET

@@ -19,7 +19,7 @@ from whitecap.files import sha256_of, write_whole
 from whitecap.progress import log
 from whitecap.recipes.schema import Models, Recipe, SizeText
 
-FORMAT = 3
+FORMAT = 4
 MANIFEST = "manifest.json"
 HEADS_FOLDER = "heads"
 TUNING_FOLDER = "tuning"
@@ -28,8 +28,8 @@ ADDED_SIZES = "engines/sizes.json"
 
 class FilterSpec(BaseModel):
     tile: Size
-    classes: tuple[str, ...] | None  # a user's segmenter has its own; CLIPSeg takes any
-    kind: Literal["clipseg", "own"]
+    classes: tuple[str, ...] | None  # a user's segmenter has its own; the others take any
+    kind: Literal["clipseg", "x-decoder", "own"]
 
     @model_validator(mode="before")
     @classmethod

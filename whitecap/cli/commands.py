@@ -13,6 +13,7 @@ from whitecap.cli import results
 from whitecap.cli.console import Commands, began, command_line, finish, progress_display, say, table
 
 Command = Callable[..., None]
+SEGMENTERS = ["probe", "deeplabv3plus", "mask2former", "sam-adapter"]
 engine_option = click.option(
     "--engine", type=click.Choice(["auto", "tensorrt", "cuda", "cpu"]), default="auto", help="What runs the networks."
 )
@@ -39,16 +40,18 @@ def main() -> None:
 @click.option("-o", "--out", required=True, metavar="BUNDLE", help="The folder to make.")
 @click.option("--size", "sizes", multiple=True, metavar="WxH", help="A default size. Repeat for several.")
 @base_option
-@click.option("--controlnet", metavar="M", help="The ControlNet.")
+@click.option("--controlnet", metavar="M", help="The ControlNet, or a T2I-Adapter.")
 @click.option("--lora", metavar="M", help="A LoRA to merge into the base.")
-@click.option("--filter", metavar="M", help="CLIPSeg, or your own segmenter as an .onnx file.")
+@click.option(
+    "--filter", metavar="M", help="CLIPSeg, x-decoder or its .pt file, or your own segmenter as an .onnx file."
+)
 @click.option("--checker", metavar="M", help="The DINOv2 model that the label check reads pictures with.")
 @click.option("--decoder", metavar="M", help="The small decoder (TAESD) that the faster plans use.")
 @click.option("--no-filter", is_flag=True, help="Leave out the filter and the checker, unless you name one.")
 @starter_option
 @click.option("--precision", type=click.Choice(["fp16", "fp32"]), default="fp16")
 def export(filter: str | None, checker: str | None, no_filter: bool, **options: Any) -> None:
-    """Turn checkpoints into a bundle. RECIPE is marine, marine-paper, snow, winter, sand, volcanic or a TOML file."""
+    """Turn checkpoints into a bundle. RECIPE is a TOML file, or a built-in one such as marine or snow."""
     judges: dict[str, Any] = {"filter": filter or not no_filter, "checker": checker or not no_filter}
     options["decoder"] = options["decoder"] or True
     with progress_display() as progress:
@@ -180,7 +183,10 @@ def tune(**options: Any) -> None:
 @dataset_options
 @click.option("-o", "--out", required=True, metavar="FOLDER", help="New, empty, or a training to resume.")
 @base_option
-@click.option("--controlnet", metavar="M", help="The ControlNet to start from. Default: the recipe's.")
+@click.option("--controlnet", metavar="M", help="The ControlNet or T2I-Adapter to start from. Default: the recipe's.")
+@click.option("--adapter", is_flag=True, help="Train a T2I-Adapter, which is a new one unless --controlnet names one.")
+@click.option("--reward", is_flag=True, help="Add ControlNet++'s reward, from a segmenter trained on your pairs.")
+@click.option("--backbone", default="timm/resnet18.a1_in1k", metavar="M", help="Of that segmenter.")
 @starter_option
 @click.option("--size", metavar="WxH", help="Default: the recipe's size nearest to the photos.")
 @click.option("--steps", default=5000)
@@ -190,7 +196,7 @@ def tune(**options: Any) -> None:
 @click.option("--low-memory", is_flag=True, help="For 8 GB cards: one pair at a time, and Adafactor.")
 @click.option("--seed", default=0)
 def finetune(**options: Any) -> None:
-    """Train the recipe's ControlNet on your own photos and masks."""
+    """Train the recipe's ControlNet, or a T2I-Adapter, on your own photos and masks."""
     with progress_display() as progress:
         losses = whitecap.finetune(progress=progress, **options)
     table(["step", "held-out loss"], [(step, f"{loss:.5f}") for step, loss in losses.items()])
@@ -227,16 +233,16 @@ def check(as_json: bool, **options: Any) -> None:
 @click.option("--train", metavar="REAL", help="The real training set.")
 @click.option("--generated", multiple=True, metavar="OUT", help="A run's output. Repeat for several.")
 @click.option("--test", required=True, metavar="REAL", help="Real pairs of other recordings.")
-@click.option("--segmenter", type=click.Choice(["probe", "deeplabv3plus"]), default="probe", help="What is trained.")
+@click.option("--segmenter", type=click.Choice(SEGMENTERS), default="probe", help="What is trained.")
 @click.option("--model", metavar="FILE.onnx", help="Test your own segmenter, and train none. --test may be OUT.")
 @click.option("-o", "--out", default="whitecap-evaluation", metavar="FOLDER", help="For the page and the models.")
 @click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 @click.option("--classes", metavar="FILE|NAME", help="The class table of --train and --test, if they have none.")
 @click.option("--pairs", type=int, help="Real pairs in each training. Default: 40 for the probe, or else 2000.")
 @click.option("--seeds", default=5, help="Trainings of each kind.")
-@click.option("--steps", default=300, help="Of each training of deeplabv3plus.")
+@click.option("--steps", default=300, help="Of each training, but for the probe's.")
 @click.option("--width", default=640, help="Wider test frames are reduced to this many pixels.")
-@click.option("--backbone", default="timm/resnet18.a1_in1k", metavar="M", help="A Hub id or a folder.")
+@click.option("--backbone", metavar="M", help="A Hub id or a folder. Default: the segmenter's usual one.")
 @engine_option
 def evaluate(as_json: bool, **options: Any) -> None:
     """Measure whether generated data helps a segmenter, or where your own fails. Only the probe needs BUNDLE."""

@@ -12,8 +12,11 @@ from tokenizers import Tokenizer as Backend
 
 from whitecap import __version__
 from whitecap.bundle.manifest import MANIFEST, Bundle, FilterSpec, Manifest
-from whitecap.checkpoints.diffusion import load_diffusion
+from whitecap.bundle.palette import PALETTE_FILE
+from whitecap.checkpoints.conditioners import is_adapter
+from whitecap.checkpoints.diffusion import Diffusion, load_diffusion
 from whitecap.checkpoints.hub import Checkpoint, NotFetchedError, quieten_libraries
+from whitecap.checkpoints.x_decoder.loading import is_x_decoder
 from whitecap.engines.graph import Graph, Precision, TensorSpec
 from whitecap.engines.networks import Networks
 from whitecap.engines.selection import open_engine
@@ -24,6 +27,7 @@ from whitecap.exporter.dinov2 import export_dinov2
 from whitecap.exporter.eager import Tracer
 from whitecap.exporter.onnx_writer import describe, write_graph
 from whitecap.exporter.own_segmenter import adopt_segmenter
+from whitecap.exporter.x_decoder import export_x_decoder
 from whitecap.files import partial_path, sha256_of, sync_folder
 from whitecap.progress import Progress, track
 from whitecap.recipes import STARTERS
@@ -31,6 +35,7 @@ from whitecap.recipes.schema import GenerateRecipe, Models, Recipe
 from whitecap.runtime.diffusion.text import FILTER_TOKENIZER, TEXT_TOKENIZER, Tokenizer
 from whitecap.runtime.generate.prompts import check_prompt_words
 
+OWN_COLOURS = "t2iadapter_seg_sd14v1"  # the published T2I-Adapter for masks
 MAIN_JUDGE = {"generate": "checker", "repaint": "filter"}
 
 
@@ -39,6 +44,11 @@ def export_bundle(recipe: Recipe, models: Models, out: Path, precision: Precisio
     with _staged(out) as folder:
         progress("Loading checkpoints", 0, 1)
         diffusion, tracer = load_diffusion(recipe.method, models), Tracer()
+        if not diffusion.palette and OWN_COLOURS in (models.controlnet or ""):
+            raise WhitecapError(
+                f"{models.controlnet} was trained on its own colours for COCO-Stuff, which Whitecap does not know. "
+                f"Teach it your classes first: whitecap finetune marine DATASET --controlnet {models.controlnet} -o OUT"
+            )
         _save_tokenizer(diffusion.tokenizer, folder / TEXT_TOKENIZER)
         _check_prompts(recipe, Tokenizer(folder / TEXT_TOKENIZER))
         progress("Loading checkpoints", 1, 1)
@@ -56,7 +66,7 @@ def export_bundle(recipe: Recipe, models: Models, out: Path, precision: Precisio
             whitecap=__version__,
             recipe=recipe,
             models=auxiliary.models,
-            notices=tuple(auxiliary.notices),
+            notices=(*auxiliary.notices, *_palette_notices(diffusion)),
             starter=Path(models.base).resolve().is_relative_to(STARTERS.resolve()),
             noise_schedule=diffusion.noise_schedule,
             palette=diffusion.palette,
@@ -77,25 +87,41 @@ class AuxiliaryModels:
         self.filter: FilterSpec | None = None
         self.adopted: list[Graph] = []
         self.notices: list[str] = []
-        for key, add in (("filter", self._add_filter), ("checker", export_dinov2), ("decoder", export_small_decoder)):
+        for key, add in (("filter", self._add_filter), ("checker", self._add_checker), ("decoder", self._add_decoder)):
             if (name := getattr(models, key)) is None:
                 continue
             try:
-                add(Checkpoint.named(f"--{key}", name), tracer)
+                add(name)
             except NotFetchedError as error:
                 if key == MAIN_JUDGE[recipe.method] or name != getattr(recipe.models, key):
                     raise
                 self.models = self.models.model_copy(update={key: None})
                 self.notices.append(f"The bundle has no {key}, and works without. {error}")
 
-    def _add_filter(self, checkpoint: Checkpoint, tracer: Tracer) -> None:
-        if checkpoint.location.lower().endswith(".onnx"):
-            self.filter, graph = adopt_segmenter(Path(checkpoint.location), self._folder)
+    def _add_filter(self, name: str) -> None:
+        if is_x_decoder(name):
+            tile, tokenizer = export_x_decoder(name, self._tracer)
+            self.filter = FilterSpec(tile=tile, classes=None, kind="x-decoder")
+        elif name.lower().endswith(".onnx"):
+            self.filter, graph = adopt_segmenter(Path(name).expanduser(), self._folder)
             self.adopted.append(graph)
+            return
         else:
-            tile, tokenizer = export_clipseg(checkpoint, tracer)
-            _save_tokenizer(tokenizer, self._folder / FILTER_TOKENIZER)
+            tile, tokenizer = export_clipseg(Checkpoint.named("--filter", name), self._tracer)
             self.filter = FilterSpec(tile=tile, classes=None, kind="clipseg")
+        _save_tokenizer(tokenizer, self._folder / FILTER_TOKENIZER)
+
+    def _add_checker(self, name: str) -> None:
+        export_dinov2(Checkpoint.named("--checker", name), self._tracer)
+
+    def _add_decoder(self, name: str) -> None:
+        export_small_decoder(Checkpoint.named("--decoder", name), self._tracer)
+
+
+def _palette_notices(diffusion: Diffusion) -> list[str]:
+    if diffusion.palette or not is_adapter(diffusion.conditioner):
+        return []
+    return [f"The T2I-Adapter has no {PALETTE_FILE}, so it is shown ADE20K's colours. Fine-tune it if it knows others."]
 
 
 def _check_prompts(recipe: Recipe, tokenizer: Tokenizer) -> None:

@@ -8,16 +8,14 @@ from torch import Tensor, nn
 from transformers import CLIPSegForImageSegmentation, CLIPTokenizer, ViTImageProcessorPil
 
 from whitecap.arrays import Size
-from whitecap.bundle.graphs import BEST_WORD, PHRASES_AT_ONCE
 from whitecap.checkpoints.hub import Checkpoint
+from whitecap.exporter.best_word import export_best_word
 from whitecap.exporter.diffusion import require_match
 from whitecap.exporter.eager import Tracer
 from whitecap.exporter.layers import self_attention
 from whitecap.exporter.segments import Axes, Segment, Tensors
 
 PHRASES = ["snow", "a person", "low grass", "rock", "picnic table"]
-LARGEST_LOGIT = 64
-LOGIT_STEPS = 1024  # for each unit; the best word's number stays under 2**24, which fp32 holds exactly
 
 
 class PhraseEncoder(Segment):
@@ -83,28 +81,6 @@ class ScoreDecoder(Segment):
         return {"logits": self.upsample(torch.unflatten(tokens[:, 1:].transpose(1, 2), 2, (side, side)))[:, 0]}
 
 
-class BestWord(Segment):
-    """`best_words` of the runtime, so that one map leaves the device and not sixteen."""
-
-    on_device = False
-
-    def __init__(self) -> None:
-        super().__init__()
-        ranks = torch.arange(PHRASES_AT_ONCE - 1.0, -1, -1)  # the first word wins ties
-        self.ranks = nn.Parameter(ranks.view(-1, 1, 1), requires_grad=False)
-
-    def dynamic_axes(self, name: str) -> Axes:
-        return {} if name == "best" else {0: "phrases"}
-
-    def forward(self, given: Tensors) -> dict[str, Tensor]:
-        logits = given["logits"].clamp(-LARGEST_LOGIT, LARGEST_LOGIT)
-        lift = torch.where(logits > 0, given["is_obstacle"].view(-1, 1, 1) * 2 * LARGEST_LOGIT, 0)
-        scores = ((logits + lift) * LOGIT_STEPS).round()
-        ranks = self.ranks.index_select(0, given["position"])
-        overflow = 0 * given["logits"].sum(0)  # NaN where a logit is not finite, which a maximum could hide
-        return {"best": (scores * PHRASES_AT_ONCE + ranks).amax(0) + overflow}
-
-
 def _self_attention(layer: Any, tokens: Tensor) -> Tensor:
     return self_attention(layer, layer.out_proj, layer.num_heads, tokens)
 
@@ -127,9 +103,5 @@ def export_clipseg(checkpoint: Checkpoint, tracer: Tracer) -> tuple[Size, Any]:
     meanings = np.concatenate([tracer("filter_text", token_ids=row[None])["meaning"] for row in ids])
     features = tracer("filter_image", image=tile.transpose(2, 0, 1)[None] / np.float32(255))
     require_match("CLIPSeg", tracer("filter_decoder", meanings=meanings, **features)["logits"], wanted)
-
-    tracer.segments[BEST_WORD] = BestWord()
-    logits = np.random.default_rng(0).normal(0, 4, wanted.shape).astype(np.float16).astype(np.float32)
-    position = np.arange(len(PHRASES), dtype=np.int32)
-    tracer(BEST_WORD, logits=logits, is_obstacle=(position % 2).astype(np.float32), position=position)
+    export_best_word(wanted.shape, tracer)
     return size, tokenizer

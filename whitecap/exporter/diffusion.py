@@ -8,7 +8,8 @@ from diffusers import AutoencoderTiny
 from numpy.typing import NDArray
 
 from whitecap.arrays import CELL
-from whitecap.bundle.graphs import SMALL_DECODER
+from whitecap.bundle.graphs import ADAPTER, CONTROLNET, SMALL_DECODER
+from whitecap.checkpoints.conditioners import AdapterInjection, is_adapter
 from whitecap.checkpoints.diffusion import Diffusion
 from whitecap.checkpoints.hub import Checkpoint
 from whitecap.engines.networks import mismatch
@@ -35,16 +36,18 @@ def export_diffusion(models: Diffusion, tracer: Tracer) -> tuple[str, ...]:
     """Adds the segments to `tracer` and runs each. Returns the denoiser's, in order."""
     given = _example(models)
     wanted = _untouched(models, {name: torch.from_numpy(array) for name, array in given.items()})
-    for model in filter(None, (models.unet, models.vae, models.controlnet)):
+    has_adapter = is_adapter(models.conditioner)
+    for model in filter(None, (models.unet, models.vae, None if has_adapter else models.conditioner)):
         use_fast_layers(model)
 
-    denoiser = cut.denoiser_segments(models.unet, models.controlnet)
+    denoiser = cut.denoiser_segments(models.unet, models.conditioner)
     tracer.segments |= {"text_encoder": cut.TextEncoder(models.text_encoder), **denoiser}
     tracer.segments["vae_decoder"] = cut.VaeDecoder(models.vae)
     require_match("text encoder", tracer("text_encoder", **given)["text_embedding"], wanted["text_embedding"])
-    if models.controlnet:
-        tracer.segments["condition_encoder"] = cut.ConditionEncoder(models.controlnet)
-        given |= tracer("condition_encoder", **given)
+    if models.conditioner:
+        (name,) = (ADAPTER if has_adapter else CONTROLNET).once
+        tracer.segments[name] = (cut.Adapter if has_adapter else cut.ConditionEncoder)(models.conditioner)
+        given |= tracer(name, **given)
     else:
         tracer.segments["vae_encoder"] = cut.VaeEncoder(models.vae)
         require_match("VAE encoder", tracer("vae_encoder", **given)["latent"], wanted["latent"])
@@ -77,15 +80,23 @@ def _example(models: Diffusion) -> Arrays:
 def _untouched(models: Diffusion, given: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     rows, scale = given["sample_of_branch"], models.vae.config.scaling_factor
     call = given["latent"][rows], given["timestep"][0], given["text"]
+    unet = models.unet
     residuals = {}
-    if models.controlnet:
-        skips, middle = models.controlnet(
+    injection = None
+    if is_adapter(models.conditioner):
+        injection = AdapterInjection(unet)
+        injection.features = [one * given["control_scale"] for one in models.conditioner(given["condition"][rows])]
+    elif models.conditioner:
+        skips, middle = models.conditioner(
             *call, given["condition"][rows], given["control_scale"].item(), return_dict=False
         )
         residuals = {"down_block_additional_residuals": skips, "mid_block_additional_residual": middle}
+    prediction = unet(*call, **residuals).sample
+    if injection:
+        injection.remove()
     return {
         "text_embedding": given["text"][:1],
-        "prediction": models.unet(*call, **residuals).sample,
+        "prediction": prediction,
         "pixels": models.vae.decode(given["latent"][:1, :4] / scale).sample,
         "latent": models.vae.encode(given["pixels"]).latent_dist.mean * scale,
     }

@@ -21,7 +21,7 @@ from whitecap.exporter.segments import Axes, Segment
 
 # Of the reference inputs. Each is above 1, as torch would take an axis of 1 for a fixed one.
 REFERENCE_EXTENTS = {"samples": 2, "branches": 3, "phrases": 5, "tokens": TOKENS[CLOSE], "height": 128, "width": 192}
-REFERENCE_EXTENTS |= {"views": 2, "key_height": 128, "key_width": 192}
+REFERENCE_EXTENTS |= {"views": 2, "key_height": 128, "key_width": 192, "phrase_tokens": 9}
 FP16_LIMIT = 65504 / 4  # other inputs than the traced ones need headroom
 
 

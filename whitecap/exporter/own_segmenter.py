@@ -8,10 +8,15 @@ import onnx
 from whitecap.bundle.manifest import FilterSpec
 from whitecap.engines.graph import Graph, TensorSpec
 from whitecap.engines.own_model import OwnModel
+from whitecap.errors import WhitecapError
+
+LEAST_SIDE = 16
 
 
 def adopt_segmenter(path: Path, folder: Path) -> tuple[FilterSpec, Graph]:
     model = OwnModel(path, "--filter")
+    if min(model.size) < LEAST_SIDE:
+        raise WhitecapError(f"--filter {path} takes pictures of {model.size}, and a side needs {LEAST_SIDE} pixels.")
     graph = Graph(
         name="filter",
         precision="fp32",

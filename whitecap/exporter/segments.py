@@ -16,6 +16,7 @@ from diffusers.models.embeddings import get_timestep_embedding
 from torch import Tensor, nn
 
 from whitecap.bundle.graphs import CONTROLNET, KEY_TOKENS
+from whitecap.checkpoints.conditioners import is_adapter
 
 Tensors = Mapping[str, Tensor]
 Axes = dict[int, str]  # the symbol of each axis that varies
@@ -43,6 +44,7 @@ class DenoiserSegment(Segment):
         if name in ("text", "sample_of_branch"):
             return {0: "branches"}
         is_before_the_prompt = name in ("condition", "hint", "latent", "skip_0", "residual_of_skip_0")
+        is_before_the_prompt |= name.startswith("feature_")
         return {0: "samples" if is_before_the_prompt else "branches"} | PICTURE
 
 
@@ -99,6 +101,17 @@ class ConditionEncoder(DenoiserSegment):
         return {"hint": self.embedding(condition.flip(1) if self.takes_bgr else condition)}
 
 
+class Adapter(DenoiserSegment):
+    """T2I-Adapter: a feature map for each of the UNet's levels."""
+
+    def __init__(self, adapter: Any) -> None:
+        super().__init__()
+        self.adapter = adapter
+
+    def forward(self, given: Tensors) -> dict[str, Tensor]:
+        return {f"feature_{level}": feature for level, feature in enumerate(self.adapter(given["condition"]))}
+
+
 class Stem(DenoiserSegment):
     def __init__(self, network: Any) -> None:
         super().__init__()
@@ -113,10 +126,14 @@ class Stem(DenoiserSegment):
 
 
 class Down(DenoiserSegment):
-    """Down blocks, from the skip numbered `start`. With `middle` it goes on to the bottom."""
+    """Down blocks, from the skip numbered `start`. With `middle` it goes on to the bottom.
 
-    def __init__(self, blocks: Sequence[Any], start: int, middle: Any = None) -> None:
+    With an adapter, `level` is that of the first block, and each block takes its level's features.
+    """
+
+    def __init__(self, blocks: Sequence[Any], start: int, middle: Any = None, level: int | None = None) -> None:
         super().__init__()
+        self.level = level
         self.blocks, self.start, self.middle = nn.ModuleList(blocks), start, middle
 
     def forward(self, given: Tensors) -> dict[str, Tensor]:
@@ -124,12 +141,16 @@ class Down(DenoiserSegment):
         rows = given["sample_of_branch"] if self.start == 0 else None  # None once rows are branches
         skips = []
         blocks: Any = self.blocks
-        for block in blocks:
+        for depth, block in enumerate(blocks):
             for resnet, *transformers in _layers(block):
                 hidden = resnet(hidden, time)
                 for transformer in transformers:
                     hidden, rows = _transform(transformer, hidden, given, rows), None
                 skips.append(_branch(hidden, rows))
+            if self.level is not None:
+                feature = given[f"feature_{self.level + depth}"] * given["control_scale"]
+                hidden = hidden + _branch(feature, given["sample_of_branch"] if rows is None else None)
+                skips[-1] = _branch(hidden, rows)
             for downsample in block.downsamplers or ():
                 hidden = downsample(hidden)
                 skips.append(_branch(hidden, rows))
@@ -184,8 +205,10 @@ class Up(DenoiserSegment):
         return {self.gives: hidden}
 
 
-def denoiser_segments(unet: Any, controlnet: Any | None) -> dict[str, Segment]:
+def denoiser_segments(unet: Any, conditioner: Any | None) -> dict[str, Segment]:
     """In the order of one call. The deep cuts keep each segment's weights under 1 GB in fp16."""
+    has_adapter = is_adapter(conditioner)
+    controlnet = None if has_adapter else conditioner
     level = largest_attention_level(unet)
     for network in filter(None, (unet, controlnet)):
         for index, block in [*enumerate(network.down_blocks), *enumerate(getattr(network, "up_blocks", [])[::-1])]:
@@ -207,8 +230,8 @@ def denoiser_segments(unet: Any, controlnet: Any | None) -> dict[str, Segment]:
     }
     segments: dict[str, Segment] = dict.fromkeys(CONTROLNET.each_step, Control(controlnet)) if controlnet else {}
     segments["unet_stem"] = Stem(unet)
-    segments["unet_head"] = Down(unet.down_blocks[:1], 0)
-    segments["unet_down"] = Down(unet.down_blocks[1:], len(outermost), unet.mid_block)
+    segments["unet_head"] = Down(unet.down_blocks[:1], 0, level=0 if has_adapter else None)
+    segments["unet_down"] = Down(unet.down_blocks[1:], len(outermost), unet.mid_block, 1 if has_adapter else None)
     takes = "middle"
     for name, steps in ups.items():
         if steps:

@@ -56,7 +56,7 @@ class TileGrid:
         return padded[: self.scaled.height, : self.scaled.width]
 
     def tiles(self, cells: Region) -> list[Tile]:
-        """In pixels, on cell borders. Those that miss the region are left out."""
+        """In pixels, and on cell borders if their size allows. Those that miss the region are left out."""
         rows, columns = _spans(cells, 0, self.tile.height), _spans(cells, 1, self.tile.width)
         return [(y, x) for y in rows for x in columns if cells[in_cells((y, x))].any()]
 
@@ -78,7 +78,7 @@ def best_tile_size(source: Size, sizes: Sequence[Size]) -> Size:
 
 
 def in_cells(tile: Tile) -> Tile:
-    rows, columns = (slice(side.start // CELL, side.stop // CELL) for side in tile)
+    rows, columns = (slice(side.start // CELL, math.ceil(side.stop / CELL)) for side in tile)
     return rows, columns
 
 
@@ -111,4 +111,5 @@ def _spans(cells: Region, axis: int, tile_pixels: int) -> list[slice]:
     else:
         count = 1 + math.ceil((stop - start - tile) / (tile - tile // 8))
         starts = np.linspace(start, stop - tile, count).round().tolist()
-    return [slice(int(first) * CELL, int(first) * CELL + tile_pixels) for first in starts]
+    firsts = [min(int(first) * CELL, length * CELL - tile_pixels) for first in starts]  # a tile may end within a cell
+    return [slice(first, first + tile_pixels) for first in firsts]

@@ -1,8 +1,7 @@
 """A small DeepLabV3+, on the first three stages of an ImageNet ResNet-18."""
 
-import logging
-import warnings
-from collections.abc import Sequence
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -11,14 +10,12 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.nn import functional
 
-from whitecap.arrays import Size
 from whitecap.checkpoints.hub import Checkpoint
 from whitecap.errors import WhitecapError
+from whitecap.training.networks import SegmentationNetwork, enlarged_to, normalised
 
 WEIGHTS_FILE = "model.safetensors"
 WIDTH = 64  # channels of the head
-MEAN = 0.485, 0.456, 0.406  # ImageNet's
-STD = 0.229, 0.224, 0.225
 
 
 class Block(nn.Module):
@@ -54,8 +51,8 @@ class Backbone(nn.Module):
         return fine, self.layer3(self.layer2(fine))
 
 
-class DeepLab(nn.Module):
-    """It stays in `eval` mode: ImageNet's batch statistics carry over to other waters better than a few batches' do."""
+class DeepLab(SegmentationNetwork):
+    rate = 2e-3
 
     def __init__(self, classes: int, backbone: dict[str, Tensor]) -> None:
         super().__init__()
@@ -69,14 +66,16 @@ class DeepLab(nn.Module):
         self.eval()
 
     def forward(self, image: Tensor) -> Tensor:
-        """RGB from 0 to 1, (N, 3, H, W), to logits (N, classes, H, W)."""
-        mean, std = (image.new_tensor(values)[:, None, None] for values in (MEAN, STD))
-        fine, coarse = self.backbone((image - mean) / std)
+        fine, coarse = self.backbone(normalised(image))
         pooled = self.pooled(coarse.mean((2, 3), keepdim=True)).expand(-1, -1, *coarse.shape[2:])
         context = self.merge(torch.cat([*(branch(coarse) for branch in self.atrous), pooled], 1))
         context = functional.interpolate(context, fine.shape[2:], mode="bilinear")
-        logits = self.head(torch.cat([context, self.skip(fine)], 1))
-        return functional.interpolate(logits.float().contiguous(), image.shape[2:], mode="bilinear")
+        return enlarged_to(image, self.head(torch.cat([context, self.skip(fine)], 1)))
+
+
+def deeplab_on(name: str) -> tuple[Callable[[int], SegmentationNetwork], dict[str, Tensor]]:
+    weights = backbone_weights(name)
+    return partial(DeepLab, backbone=weights), weights
 
 
 def backbone_weights(name: str) -> dict[str, Tensor]:
@@ -99,16 +98,3 @@ def backbone_weights(name: str) -> dict[str, Tensor]:
 def _unit(inputs: int, outputs: int, side: int = 1, dilation: int = 1) -> nn.Module:
     convolution = nn.Conv2d(inputs, outputs, side, padding=dilation * (side // 2), dilation=dilation, bias=False)
     return nn.Sequential(convolution, nn.GroupNorm(4, outputs), nn.ReLU())
-
-
-def onnx_of(network: nn.Module, size: Size, names: Sequence[str]) -> bytes:
-    """Under the contract for a user's own segmenter."""
-    scores = nn.Sequential(network, nn.Softmax(1)).cpu().eval()
-    example = torch.zeros(1, 3, size.height, size.width)
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        program = torch.onnx.export(scores, (example,), input_names=["image"], output_names=["scores"], verbose=False)
-    assert program is not None
-    program.model.metadata_props["classes"] = ",".join(name.replace(",", " ") for name in names)
-    return bytes(program.model_proto.SerializeToString())

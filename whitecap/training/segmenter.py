@@ -1,4 +1,4 @@
-"""Trains DeepLabV3+, for measuring what a training set teaches."""
+"""Trains a segmenter: to measure what a training set teaches, or to serve as a reward."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -8,17 +8,14 @@ import torch
 from accelerate import Accelerator
 from PIL import Image
 from torch import Tensor, nn
-from torch.nn import functional
 
 from whitecap.arrays import Floats
-from whitecap.datasets.classes import NO_INDEX
 from whitecap.evaluation.pairs import Pair
 from whitecap.progress import Progress, silent
-from whitecap.training.deeplab import DeepLab
 from whitecap.training.loop import Checkpoints, RateSchedule, train
+from whitecap.training.networks import SegmentationNetwork
 
-RATE = 2e-3
-BACKBONE_RATE = 0.15  # of that
+BACKBONE_RATE = 0.15  # of the network's
 WARM_UP, COOL_DOWN = 0.1, 0.8  # shares of the steps
 AVERAGE_EVERY = 5  # steps, in the second half
 Draw = Callable[[np.random.Generator], Sequence[Pair]]  # a batch, augmented and of one size
@@ -27,15 +24,26 @@ Draw = Callable[[np.random.Generator], Sequence[Pair]]  # a batch, augmented and
 class TrainedSegmenter(nn.Module):
     """It predicts with the mean of many steps' weights, which depends far less on the seed than the last step's do."""
 
-    def __init__(self, classes: int, backbone: dict[str, Tensor]) -> None:
+    def __init__(self, network: SegmentationNetwork) -> None:
         super().__init__()
-        self.live = DeepLab(classes, backbone).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.live = network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.mean = torch.optim.swa_utils.AveragedModel(self.live).requires_grad_(False)
 
-    def forward(self, image: Tensor) -> Tensor:
+    def forward(self, image: Tensor, labels: Tensor) -> Tensor:
         with _fast_precision(image.device):
-            logits: Tensor = self.live(image)
-        return logits
+            loss: Tensor = self.live.loss(image, labels)
+        return loss
+
+    def state_dict(self, *arguments: Any, **options: Any) -> Any:
+        """Without the frozen weights, which for SAM would be most of a gigabyte in each checkpoint."""
+        frozen = [name for name, weight in self.live.named_parameters() if not weight.requires_grad]
+        left_out = {f"{copy}.{name}" for copy in ("live", "mean.module") for name in frozen}
+        return {
+            name: tensor for name, tensor in super().state_dict(*arguments, **options).items() if name not in left_out
+        }
+
+    def load_state_dict(self, state: Any, *arguments: Any, **options: Any) -> Any:  # type: ignore[override]
+        return super().load_state_dict(super().state_dict() | state, *arguments, **options)
 
     @torch.no_grad()
     def probabilities(self, photo: Image.Image) -> Floats:
@@ -48,8 +56,7 @@ class TrainedSegmenter(nn.Module):
 
 def train_segmenter(
     draw: Draw,
-    classes: int,
-    backbone: dict[str, Tensor],
+    new_network: Callable[[], SegmentationNetwork],
     steps: int,
     seed: int,
     checkpoints: Checkpoints,
@@ -58,17 +65,19 @@ def train_segmenter(
     accelerator = Accelerator()
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
-        model = TrainedSegmenter(classes, backbone)
+        model = TrainedSegmenter(new_network())
     head = [one for name, one in model.live.named_parameters() if not name.startswith("backbone")]
     optimiser = torch.optim.AdamW(head, fused=True)
     optimiser.add_param_group({"params": list(model.live.backbone.parameters()), "rate_share": BACKBONE_RATE})
 
     def loss_at(network: Any, step: int) -> Tensor:
-        batch = draw(np.random.default_rng([seed, step]))
-        logits = network(_images([pair.photo for pair in batch], accelerator.device))
-        labels = torch.from_numpy(np.stack([np.asarray(pair.label) for pair in batch])).to(logits.device).long()
-        total = functional.cross_entropy(logits, labels, ignore_index=NO_INDEX, reduction="sum")
-        return total / (labels != NO_INDEX).sum().clamp(min=1)
+        rng = np.random.default_rng([seed, step])
+        batch = draw(rng)
+        labels = torch.from_numpy(np.stack([np.asarray(pair.label) for pair in batch])).to(accelerator.device).long()
+        with torch.random.fork_rng():  # Mask2Former's loss draws points
+            torch.manual_seed(rng.integers(2**31))
+            loss: Tensor = network(_images([pair.photo for pair in batch], accelerator.device), labels)
+        return loss
 
     def losses(network: Any, step: int) -> Iterator[Tensor]:
         if step > steps // 2 and (steps - step) % AVERAGE_EVERY == 0:
@@ -80,7 +89,7 @@ def train_segmenter(
         """On a training batch. It only tells that the weights are still finite."""
         return loss_at(model, 0).item()
 
-    schedule = RateSchedule(steps, RATE, WARM_UP, COOL_DOWN)
+    schedule = RateSchedule(steps, model.live.rate, WARM_UP, COOL_DOWN)
     train(model, optimiser, losses, validate, schedule, checkpoints, accelerator, progress)
     return model
 

@@ -1,4 +1,4 @@
-"""`evaluate --segmenter deeplabv3plus`: each training has a checkpoint that is named after all that decides it."""
+"""The trainings of `evaluate --segmenter`. Each has a checkpoint that is named after all that decides it."""
 
 import hashlib
 import json
@@ -18,31 +18,44 @@ from whitecap.evaluation.scoring import Segmenter
 from whitecap.evaluation.training_sets import TrainingSet
 from whitecap.files import make_folder, write_whole
 from whitecap.progress import Progress, silent
-from whitecap.training.deeplab import backbone_weights, onnx_of
+from whitecap.training.deeplab import deeplab_on
 from whitecap.training.loop import Checkpoints
+from whitecap.training.mask2former import mask2former_on
+from whitecap.training.networks import onnx_of
+from whitecap.training.sam_adapter import sam_adapter_on
 from whitecap.training.segmenter import TrainedSegmenter, train_segmenter
 
 VERSION = 1  # of the training; part of a checkpoint's name
 BATCH = 8
 SAVE_EVERY = 100  # steps
 MEMORY = 2 << 30  # bytes, for pairs that have been read
+# Each segmenter's title, and what gives its constructor and its pretrained weights from a backbone's name.
+SEGMENTERS = {
+    "deeplabv3plus": ("DeepLabV3+", deeplab_on),
+    "mask2former": ("Mask2Former", mask2former_on),
+    "sam-adapter": ("SAM-Adapter", sam_adapter_on),
+}
 
 
-class DeepLabTrainer:
-    def __init__(self, names: Sequence[str], size: Size, steps: int, backbone: str, folder: Path) -> None:
+class SegmenterTrainer:
+    def __init__(self, kind: str, names: Sequence[str], size: Size, steps: int, backbone: str, folder: Path) -> None:
         """`size` is the test frames' usual one."""
         quieten_libraries()
+        title, load = SEGMENTERS[kind]
+        new_network, pretrained = load(backbone)
+        self._new_network = partial(new_network, len(names))
         self._names = names
         self._size = size
         self._steps = steps
-        self._backbone = backbone_weights(backbone)
         self._folder = folder
         self._read = lru_cache(MEMORY // (5 * size.width**2))(partial(Item.read, names=names, most_width=size.width))
         self._digest = cache(lambda item: item.source.digest())
-        weights = hashlib.sha256(b"".join(tensor.numpy().tobytes() for tensor in self._backbone.values()))
+        weights = hashlib.sha256()
+        for tensor in pretrained.values():
+            weights.update(tensor.numpy().tobytes())
         self._settings = [VERSION, list(names), size.width, steps, weights.hexdigest()]
         device = torch.cuda.get_device_name() if torch.cuda.is_available() else "the CPU"
-        self.description = f"DeepLabV3+ on {backbone}, for {steps} steps of {BATCH} crops, on {device}"
+        self.description = f"{title} on {backbone}, for {steps} steps of {BATCH} crops, on {device}"
         self.caveat = ""
 
     def train(self, data: TrainingSet, seed: int, progress: Progress) -> Segmenter:
@@ -62,7 +75,7 @@ class DeepLabTrainer:
 
         make_folder(self._folder / "trainings")
         checkpoints = Checkpoints(self._folder / "trainings" / f"{self._key(data, seed)}.pt", SAVE_EVERY, {})
-        return train_segmenter(draw, len(self._names), self._backbone, self._steps, seed, checkpoints, progress)
+        return train_segmenter(draw, self._new_network, self._steps, seed, checkpoints, progress)
 
     def _key(self, data: TrainingSet, seed: int) -> str:
         tables = {str(item.dataset.ready_classes()) for items in data for item in items}

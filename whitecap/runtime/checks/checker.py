@@ -18,9 +18,9 @@ from whitecap.progress import Progress, silent, when_slow
 from whitecap.recipes.schema import Recipe
 from whitecap.runtime.checks.calibration import cached_head
 from whitecap.runtime.checks.comparison import Comparison, Label, Prediction, compare
+from whitecap.runtime.checks.filter import Filter
 from whitecap.runtime.checks.judges import Judge, Standard, WordJudge
 from whitecap.runtime.checks.reference import FEWEST_PAIRS, choose_reference
-from whitecap.runtime.checks.segmenters import Filter
 
 
 def require_a_judge(judges: Mapping[str, str], way_out: str = "") -> None:
@@ -106,7 +106,7 @@ class Checker:
     def start(self, progress: Progress) -> None:
         """Fits the head, or finds it cached."""
         if self.filter:
-            self.filter.segmenter.start()
+            self.filter.segmenter.start(progress)
         if self.head_classes:
             self._networks.load([CHECKER])
             if self.reference:

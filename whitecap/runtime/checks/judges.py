@@ -14,8 +14,8 @@ from whitecap.datasets.classes import LabelClass
 from whitecap.engines.networks import Networks
 from whitecap.runtime.checks.comparison import Prediction, Predictor
 from whitecap.runtime.checks.features import Window, close_features, view, whole_features
+from whitecap.runtime.checks.filter import Filter
 from whitecap.runtime.checks.head import Head
-from whitecap.runtime.checks.segmenters import Filter
 
 CLEAR, FALSE_OBJECT = 0, 1  # the classes of the heads that spot objects
 # One head tells the classes. Two more, for whole views and for close looks, tell objects from

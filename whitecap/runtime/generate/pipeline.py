@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from whitecap.arrays import CELL, Floats, Photo, Size
-from whitecap.bundle.graphs import CONTROLNET
+from whitecap.bundle.graphs import conditioner_among
 from whitecap.bundle.manifest import Bundle
 from whitecap.bundle.palette import colour_for
 from whitecap.datasets.classes import DRAWN_ROLES
@@ -75,6 +75,7 @@ class MarinePipeline:
     ) -> None:
         self._manifest = bundle.manifest
         self._networks = networks
+        self._conditioner = conditioner_among(networks.graphs)
         self._recipe = recipe
         self._dataset = dataset
         self._classes = dataset.ready_classes()
@@ -109,7 +110,7 @@ class MarinePipeline:
         settings = self._recipe.composite
         if settings and (settings.placed_objects or settings.water_patches):
             self._bank = collect_bank(self._dataset, self._classes, self._recipe.waters, progress)
-        return [*CONTROLNET.once, *self._manifest.denoiser]
+        return [*self._conditioner.once, *self._manifest.denoiser]
 
     def prepare(self, request: Request) -> PreparedMask | Sample:
         mask, classes = request.mask, self._classes
@@ -184,7 +185,7 @@ class MarinePipeline:
 
     def _sample(self, batch: Sequence[Conditioning], schedule: Schedule, advance: Advance) -> list[aas.State]:
         conditions = np.stack([one.condition.transpose(2, 0, 1) for one in batch]) / np.float32(255)
-        hints = run_conditioner(self._networks, CONTROLNET, conditions)
+        hints = run_conditioner(self._networks, self._conditioner, conditions)
         denoiser = Denoiser(self._networks, self._manifest.denoiser, schedule.plan, **hints)
         seeds = [one.seed for one in batch]
         latent_shape = 4, conditions.shape[2] // CELL, conditions.shape[3] // CELL
