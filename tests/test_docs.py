@@ -16,9 +16,12 @@ from PIL import Image
 
 import whitecap as package
 from support.tools import QUICK, REPOSITORY, marine_dataset, named, read, records, save, whitecap, write
+from whitecap import api
 from whitecap.bundle.manifest import Bundle
+from whitecap.evaluation.result import Evaluation
 from whitecap.recipes import STARTERS, load_recipe
 from whitecap.runtime.diffusion.noise import NoiseStream, normal
+from whitecap.training import reward
 
 PAGES = {path.name: path for path in [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]}
 NEAREST = Image.Resampling.NEAREST
@@ -80,7 +83,7 @@ def run_python(page, **names):
 def test_each_page_with_examples_has_a_test():
     with_examples = {page for page in PAGES if commands(page) or re.search("^```", PAGES[page].read_text(), re.M)}
     tested = {name.removeprefix("test_the_examples_in_") for name in globals()}
-    assert {page.removesuffix(".md").lower() for page in with_examples} <= tested
+    assert {page.removesuffix(".md").lower().replace("-", "_") for page in with_examples} <= tested
 
 
 @pytest.mark.parametrize("page", PAGES)
@@ -173,7 +176,8 @@ def test_the_examples_in_datasets(tmp_path, monkeypatch):
 def test_the_examples_in_repaint(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(STARTERS / "scenes/snow", "DATASET")
-    run_commands("repaint.md", lambda words: words.extend(["--no-filter"] * (words[0] == "run")))
+    more = {"run": ["--no-filter"], "export": []}
+    run_commands("repaint.md", lambda words: words.extend(["--help"] if "x-decoder" in words else more[words[0]]))
     assert [record["status"] for record in records(Path("out"))] == ["kept"]
 
 
@@ -197,10 +201,24 @@ def test_the_examples_in_evaluating(folder, backbone, monkeypatch):
     assert len(list(Path("whitecap-evaluation").glob("*.onnx"))) == 2
 
 
-def test_the_examples_in_finetune(folder):
-    shutil.rmtree("bundle")
+def test_the_examples_in_table_1(folder, monkeypatch):
+    """`test_segmenters.py` trains each segmenter. Here they only have to be asked for."""
+    asked = []
+    monkeypatch.setattr(
+        api, "run_experiment", lambda *given: asked.append(given[2]) or Evaluation({}, {}, {}, [], [], [])
+    )
+    monkeypatch.setitem(QUICKLY, "evaluate", "--json")
+    run_commands("table-1.md")
+    assert asked == [[Path("default-gen"), Path("our-gen")]] * 3
+    assert [bool(records(folder)[0]["styles"]) for folder in asked[0]] == [False, True]
+
+
+def test_the_examples_in_finetune(folder, backbone, monkeypatch):
+    """`test_finetune.py` exports both kinds of result."""
+    monkeypatch.setattr(reward, "SEGMENTER_STEPS", 2)
+    monkeypatch.setitem(QUICKLY, "export", "--help")
     run_commands("finetune.md")
-    assert Bundle.open("bundle").manifest.palette
+    assert all(Path(name, "palette.json").exists() for name in ("my-controlnet", "my-controlnet-plus", "my-adapter"))
 
 
 def test_the_examples_in_speed(folder, monkeypatch):

@@ -24,6 +24,7 @@ from whitecap.datasets.source_layout import SourceLayoutWriter
 from whitecap.datasets.sources import Source
 from whitecap.errors import WhitecapError
 from whitecap.files import is_inside, make_folder, partial_path, whole_file, write_whole
+from whitecap.progress import Progress, silent
 
 LOCK_FILE = ".lock"
 # In the order of writing. Loaders list images, so an image comes last and always has its mask.
@@ -54,9 +55,9 @@ class OutputFolder:
         run = read_run(path)
         return cls(path, {key: run[key] for key in ("bundle", "settings")})
 
-    def finished(self) -> Iterator[Record]:
+    def finished(self, progress: Progress = silent) -> Iterator[Record]:
         """Also those whose files the user has moved or deleted."""
-        return filter(is_final, read_records(self.path))
+        return filter(is_final, read_records(self.path, progress))
 
     @contextmanager
     def locked(self) -> Iterator[None]:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from whitecap.errors import WhitecapError
+from whitecap.progress import Progress, silent
 
 RUN_FILE, RECORDS_FILE = "run.json", "samples.jsonl"
 VETOED, WITHDRAWN = ASIDE_FOLDERS = "vetoed", "withdrawn"  # two statuses, and the folders of their samples
@@ -28,13 +29,16 @@ def read_run(folder: Path) -> Record:
     )
 
 
-def read_records(folder: Path) -> Iterator[Record]:
+def read_records(folder: Path, progress: Progress = silent) -> Iterator[Record]:
     """A last line that a power cut tore is no record."""
     path = folder / RECORDS_FILE
     if not path.exists():
         return
+    length = path.stat().st_size
     with path.open("rb") as log:
         for number, line in enumerate(log, 1):
+            if number % 1000 == 0:
+                progress("Reading the folder's records, in kB", log.tell() / 1000, length / 1000)
             if record := _parsed(line):
                 yield record
             elif line.strip() and log.read().strip():

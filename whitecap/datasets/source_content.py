@@ -18,33 +18,32 @@ LOSSY = (".jpg", ".jpeg", ".webp")
 
 class Content(NamedTuple):
     label: str  # a hash of the class ids
-    photo: str | None = None  # a hash of the pixels
-    size: str = ""
+    size: str | None = None  # of the photo, if there is one
     thumbnail: str = ""  # grey levels, in hex
-    is_lossy: bool = False
+    pixels: str | None = None  # a hash. A lossy file has none, as its pixels change whenever it is saved
 
     @classmethod
     def of(cls, source: Source, mask: Mask, photo: Photo | None) -> "Content":
         if photo is None:
             return cls(_hash(mask))
         size = Size.of(photo)
-        cells = [max(min(most, side // LEAST_CELL), 1) for most, side in zip(THUMBNAIL, size, strict=True)]
-        grey = Image.fromarray(photo).reduce(max(min(size) // 256, 1)).convert("L")
-        thumbnail = grey.resize(Size(*cells), Image.Resampling.BOX)
+        cells = Size(*(max(min(most, side // LEAST_CELL), 1) for most, side in zip(THUMBNAIL, size, strict=True)))
+        rows = photo[:: max(size.height // (cells.height * LEAST_CELL), 1)]
+        thumbnail = Image.fromarray(rows).convert("L").resize(cells, Image.Resampling.BOX)
         is_lossy = isinstance(source.photo, Path) and source.photo.suffix.lower() in LOSSY
-        return cls(_hash(mask), _hash(photo), str(size), thumbnail.tobytes().hex(), is_lossy)
+        return cls(_hash(mask), str(size), thumbnail.tobytes().hex(), None if is_lossy else _hash(photo))
 
     def has_photo_of(self, other: "Content") -> bool:
-        if self.photo is None or other.photo is None or self.size != other.size:
+        if self.size is None or self.size != other.size:
             return False
-        if self.photo == other.photo or not (self.is_lossy or other.is_lossy):
-            return self.photo == other.photo
+        if self.pixels and other.pixels:
+            return self.pixels == other.pixels
         own, others = (np.frombuffer(bytes.fromhex(one.thumbnail), np.uint8).astype(int) for one in (self, other))
         return bool(np.abs(own - others).max() <= TOLERANCE)
 
     def is_like(self, other: "Content") -> bool:
         """A photo that has come or gone makes no label wrong."""
-        return self.label == other.label and (None in (self.photo, other.photo) or self.has_photo_of(other))
+        return self.label == other.label and (None in (self.size, other.size) or self.has_photo_of(other))
 
 
 def _hash(pixels: Mask | Photo) -> str:

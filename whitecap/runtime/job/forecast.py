@@ -64,6 +64,8 @@ def forecast(maker: SampleMaker, queue: WorkQueue, plan: Plan, batch_size: int, 
     latency = Latency(seconds_in(settings.latency))
     executor = Executor(maker, plan, batch_size, Deadline(math.inf, 0), latency, lambda sample, _: flat_files(sample))
     ends = [time.monotonic() for _ in executor.run(some_batches(), report)]
+    if not ends:  # no frame or source was left to try
+        return Forecast(plan.name, batch_size, 0, [])
     if len(ends) > batch_size:  # the first batch runs alone, and warms up
         each = (ends[-1] - ends[batch_size - 1]) / (len(ends) - batch_size)
         start_up += max(ends[batch_size - 1] - start - batch_size * each, 0)

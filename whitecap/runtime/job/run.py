@@ -46,6 +46,7 @@ class Run(Iterator[Sample]):
         if len({source.name for source in dataset.sources}) < len(dataset.sources):
             raise WhitecapError("Each source needs a name of its own.")
         earlier = stored_run(out)
+        reading = when_slow(progress)
         changes = _source_changes(out, dataset, deadline, progress) if out else None
         known = changes.dataset if changes else dataset
         self.kept_check = (
@@ -63,7 +64,7 @@ class Run(Iterator[Sample]):
         namesakes = changes.paths if changes and settings.layout == "source" else {}
         history = History(made_with_in(earlier) | {made_with: part}, made_with, namesakes)
         self.queue = WorkQueue(settings.share_of(known.sources), maker, history, deadline, out)
-        self.queue.take_over(folder.finished() if folder else ())
+        self.queue.take_over(folder.finished(reading) if folder else ())
         self.queue.windows.check_first(progress)
         if settings.filter:
             require_a_judge(maker.judges, "To accept unchecked samples, pass --no-filter.")

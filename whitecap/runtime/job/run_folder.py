@@ -13,7 +13,7 @@ from whitecap.datasets.sample import Sample
 from whitecap.datasets.set_aside import as_made, with_reason
 from whitecap.datasets.source_changes import SourceChanges
 from whitecap.datasets.source_layout import SourceLayoutWriter
-from whitecap.progress import log
+from whitecap.progress import Progress, log
 from whitecap.runtime.job.maker import Input, SampleMaker
 from whitecap.runtime.pipeline import Request
 
@@ -47,9 +47,9 @@ class RunFolder:
         self._made_with = made_with
         self._sources = {source.name: source for source in maker.dataset.sources} if layout else {}
 
-    def finished(self) -> Iterator[Record]:
+    def finished(self, progress: Progress) -> Iterator[Record]:
         """As they will be once the run has begun."""
-        return map(self._reviewed, self.output.finished())
+        return map(self._reviewed, self.output.finished(progress))
 
     @contextmanager
     def writing(self, facts: Record) -> Iterator[None]:

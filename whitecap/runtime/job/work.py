@@ -33,7 +33,8 @@ class Work:
     def samples(self) -> Generator[Sample, None, None]:
         maker, queue, writer = self.maker, self.queue, self.writer
         with writer.writing(self.facts, maker.networks.seconds), ExitStack() as stack:
-            queue.take_over(writer.folder.output.finished() if writer.folder else ())  # now that the folder is ours
+            if writer.folder:  # again, now that no other run can add to it
+                queue.take_over(writer.folder.output.finished(self.progress))
             if not (queue.left or maker.settings.refit):
                 return
             if queue.frames:
