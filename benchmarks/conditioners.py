@@ -16,32 +16,37 @@ from benchmarks.trainings import starter
 from support.bundles import WORK, bundle
 from support.data import held_out_mastr, lars
 from whitecap.datasets.sources import spread
+from whitecap.recipes import STARTERS
 
-BASELINE = "ControlNet, further steps without the reward"
+BASELINE = "ControlNet, without the reward"
 FOLDERS = {
-    "the starter's ControlNet": None,
     BASELINE: WORK / "starter/controlnet-plain",
-    "ControlNet, as many with the reward": WORK / "starter/controlnet-reward",
+    "ControlNet, with the reward": STARTERS / "marine-controlnet",
     "T2I-Adapter": WORK / "starter/adapter",
 }
 
 
-def seconds_each(folder: Path, dataset: whitecap.Dataset) -> float:
-    masks = whitecap.Dataset([whitecap.Source(one.name, one.mask) for one in dataset.sources[:8]], dataset.classes)
-    return statistics.median(sample.seconds for sample in whitecap.run(folder, masks, filter=False, latency="1h"))
+def seconds_each(bundles: dict[str, Path], dataset: whitecap.Dataset) -> dict[str, float]:
+    """They take turns, with one sample at a time."""
+    masks = whitecap.Dataset([whitecap.Source(one.name, one.mask) for one in dataset.sources[:3]], dataset.classes)
+    seconds: dict[str, list[float]] = {name: [] for name in bundles}
+    for name in [*bundles] * 5:
+        seconds[name] += [sample.seconds for sample in whitecap.run(bundles[name], masks, filter=False, latency="1h")]
+    return {name: statistics.median(values) for name, values in seconds.items()}
 
 
 def main() -> None:
     trained, held_out = held_out_mastr()
     read = ridge_reader(starter(), trained)
     tests = [(spread(held_out.sources, MASKS), held_out.ready_classes()), (lars().sources, lars().classes)]
-    counts, seconds = {}, {}
+    counts, bundles = {}, {}
     for name, folder in FOLDERS.items():
         options = {"starter": True, "controlnet": folder, "checker": False, "decoder": False}
-        exported = bundle(f"conditioners/{folder.name if folder else 'starter'}", "marine-paper", **options)
+        exported = bundle(f"conditioners/{folder.name}", "marine-paper", **options)
         counts[name] = [measure(exported, sources, table, read, "", 1)["counts"] for sources, table in tests]
-        seconds[name] = seconds_each(exported, lars())
+        bundles[name] = exported
         print(name, *map(with_interval, counts[name]), flush=True)
+    seconds = seconds_each(bundles, lars())
     rows = []
     for name, results in counts.items():
         pairs = zip(results, counts[BASELINE], strict=True)

@@ -11,7 +11,7 @@ import torch
 from diffusers import ControlNetModel, StableDiffusionPipeline
 
 from starter_training import autoencoders, denoisers, text
-from starter_training.controlnet import adapter, controlnet, further
+from starter_training.controlnet import adapter, controlnet
 from starter_training.demo_scenes import draw_scenes
 from starter_training.few_steps import few_step_lora
 from starter_training.segmenter import segmenter
@@ -64,8 +64,7 @@ def scenes() -> None:
 
 def conditioners() -> None:
     """For `benchmarks.conditioners`. They stay under work/."""
-    for reward in (False, True):
-        further(STARTERS / "marine", STARTERS / "marine-controlnet", reward)
+    controlnet(STARTERS / "marine", reward=False)
     adapter(STARTERS / "marine")
 
 

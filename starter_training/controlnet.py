@@ -13,8 +13,6 @@ import whitecap
 from starter_training import seascapes
 from starter_training.loop import SAVE_EVERY, WORK
 
-FURTHER_STEPS = 600
-
 
 def _any_scene(index: int) -> whitecap.Source:
     """Under the same weathers as the base, or the ControlNet would learn to turn every night into day."""
@@ -53,19 +51,15 @@ def first_stage(base: Path) -> Path:
     return _finetune(base, WORK / "fresh-controlnet", "controlnet", _any_scene, pairs=3000, steps=4000)
 
 
-def controlnet(base: Path) -> Path:
-    first = WORK / "controlnet"
-    if not (first / "config.json").exists():
-        first_stage(base)
-    return _finetune(base, first, "controlnet-clear", _clear_scene, pairs=1600, steps=1500)
-
-
-def further(base: Path, start: Path, reward: bool) -> Path:
-    """The same further steps, with or without the reward."""
+def controlnet(base: Path, reward: bool = True) -> Path:
+    """Without the reward, its last stage is the baseline that `benchmarks.conditioners` compares with."""
+    first, second = WORK / "controlnet", WORK / "controlnet-clear"
+    if not (second / "config.json").exists():
+        if not (first / "config.json").exists():
+            first_stage(base)
+        _finetune(base, first, second.name, _clear_scene, pairs=1600, steps=1500)
     name = "controlnet-reward" if reward else "controlnet-plain"
-    return _finetune(
-        base, start, name, _clear_scene, pairs=1600, steps=FURTHER_STEPS, learning_rate=3e-4, reward=reward
-    )
+    return _finetune(base, second, name, _clear_scene, pairs=1600, steps=600, learning_rate=3e-4, reward=reward)
 
 
 def adapter(base: Path) -> Path:
