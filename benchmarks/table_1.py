@@ -36,7 +36,7 @@ def real_pairs() -> whitecap.Dataset:
 
 def trained_and_tested(kind: str, setting: str) -> list[str]:
     test = held_out_mastr()[1]
-    classes = [test.ready_classes().require(name) for name in CLASSES]
+    classes = [next(one for one in test.ready_classes() if one.key == name) for name in CLASSES]
     held_out = HeldOut(items_of(test, TESTS, "test"), classes, WATERS, WIDTH, silent)
     added = samples_in(WORK / f"samples/table-1-{RECIPES[setting]}") if RECIPES[setting] else []
     folder = WORK / "results/table-1"

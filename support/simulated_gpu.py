@@ -13,6 +13,7 @@ import re
 import weakref
 from types import SimpleNamespace
 
+import cuda.bindings
 import numpy as np
 import onnx
 import onnxruntime as ort
@@ -21,6 +22,8 @@ from cuda.bindings import runtime as real
 
 from support.tools import output_shape
 from whitecap.bundle.manifest import Bundle
+from whitecap.engines import cuda as device
+from whitecap.engines import selection
 from whitecap.engines.tensorrt_builder import model_to_build
 from whitecap.engines.widen import widen_to_fp32
 
@@ -327,3 +330,13 @@ class Binding(Like):
 
     def get_outputs(self):
         return list(self._outputs.values())
+
+
+def simulate_tensorrt(bundle, monkeypatch):
+    """From now on the test's machine has a GPU, on which the bundle's built engines run."""
+    simulated = SimulatedTensorRT(SimulatedCuda(), bundle)
+    monkeypatch.setattr(cuda.bindings, "runtime", simulated.cuda)
+    monkeypatch.setattr(trt, "Runtime", simulated)
+    monkeypatch.setattr(selection, "import_tensorrt", lambda prefer_rtx=False: trt)
+    monkeypatch.setattr(device, "has_gpu", lambda: True)
+    return simulated

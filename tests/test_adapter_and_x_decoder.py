@@ -17,11 +17,13 @@ from scipy.special import expit
 
 import whitecap as package
 from support import checkpoints, references
+from support.simulated_gpu import simulate_tensorrt
 from support.tools import psnr, refusal, seascape, whitecap
 from support.x_decoder import MINIATURE, listed_shapes, miniature_x_decoder
 from whitecap.bundle.engines import open_networks
 from whitecap.bundle.manifest import Bundle
 from whitecap.checkpoints.x_decoder import loading, shape
+from whitecap.engines.cuda import has_gpu
 from whitecap.progress import silent
 from whitecap.runtime.checks.segmenters import best_words
 from whitecap.runtime.checks.x_decoder import XDecoder
@@ -87,9 +89,18 @@ def test_adapters_that_do_not_fit_or_know_other_colours_are_refused(models, mari
     assert "own colours for COCO-Stuff" in refusal(*export, published, "--base", models / "base")
 
 
-def test_every_graph_builds_with_tensorrt(bundle, tmp_path):
-    costs = package.build(shutil.copytree(bundle, tmp_path / "bundle"), engine="tensorrt", target="sm86").costs
+def test_every_graph_builds_with_tensorrt_and_gives_the_cpus_result_on_the_simulated_gpu(bundle, tmp_path, monkeypatch):
+    built = shutil.copytree(bundle, tmp_path / "bundle", ignore=shutil.ignore_patterns("heads"))
+    costs = package.build(built, engine="tensorrt", target="sm86").costs
     assert {"adapter", "unet_head", "unet_down", "filter_text", "filter_image", "filter_decoder"} <= costs.keys()
+    if has_gpu():
+        pytest.skip("the simulation would reach the real driver")
+    options = {"steps": 3, "limit": 1, "recipe": {"check": {"attempts": 1}}}
+    (on_cpu,) = package.run(bundle, MASKS, **options)
+    simulate_tensorrt(built, monkeypatch)
+    (simulated,) = package.run(built, MASKS, engine="tensorrt", **options)
+    assert simulated.scores == pytest.approx(on_cpu.scores, abs=2e-3)
+    assert psnr(*(one.image if one.status == "kept" else one.rejected[0].image for one in (simulated, on_cpu))) > 55
 
 
 def started(bundle, words):

@@ -4,7 +4,6 @@ import gc
 import json
 import shutil
 
-import cuda.bindings
 import numpy as np
 import onnxruntime as ort
 import pytest
@@ -12,7 +11,7 @@ import tensorrt_rtx
 from cuda.bindings import runtime
 
 import whitecap as package
-from support.simulated_gpu import DeviceFault, SimulatedCuda, SimulatedCudaSession, SimulatedTensorRT
+from support.simulated_gpu import DeviceFault, SimulatedCuda, SimulatedCudaSession, simulate_tensorrt
 from support.tools import QUICK, marine_dataset, psnr, read, records, refusal, warnings_of, whitecap
 from whitecap.bundle.engines import open_networks
 from whitecap.bundle.manifest import Bundle
@@ -42,12 +41,7 @@ def built(marine_bundle, tmp_path_factory):
 def gpu(built, monkeypatch):
     if device.has_gpu():
         pytest.skip("the simulation would reach the real driver")
-    simulated = SimulatedTensorRT(SimulatedCuda(), built)
-    monkeypatch.setattr(cuda.bindings, "runtime", simulated.cuda)
-    monkeypatch.setattr(tensorrt_rtx, "Runtime", simulated)
-    monkeypatch.setattr(selection, "import_tensorrt", lambda prefer_rtx=False: tensorrt_rtx)
-    monkeypatch.setattr(device, "has_gpu", lambda: True)
-    return simulated
+    return simulate_tensorrt(built, monkeypatch)
 
 
 @pytest.fixture

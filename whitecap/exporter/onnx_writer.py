@@ -53,7 +53,8 @@ def write_graph(graph: Graph, segment: Segment, trace: Trace, folder: Path) -> N
         {axis: torch.export.Dim.DYNAMIC for axis, dim in enumerate(spec.dims) if isinstance(dim, str)}
         for spec in graph.inputs.values()
     ]
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    for library in ("torch.onnx", "onnxscript"):
+        logging.getLogger(library).setLevel(logging.ERROR)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # torch's notices about its own internals
         program: Any = torch.onnx.export(

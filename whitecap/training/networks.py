@@ -42,7 +42,8 @@ def onnx_of(network: nn.Module, size: Size, names: Sequence[str]) -> bytes:
     """Under the contract for a user's own segmenter."""
     scores = nn.Sequential(network, nn.Softmax(1)).cpu().eval()
     example = torch.zeros(1, 3, size.height, size.width)
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    for library in ("torch.onnx", "onnxscript"):
+        logging.getLogger(library).setLevel(logging.ERROR)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         program = torch.onnx.export(scores, (example,), input_names=["image"], output_names=["scores"], verbose=False)
