@@ -7,7 +7,7 @@ import pytest
 import torch
 from PIL import Image
 
-from support.tools import MARINE_CLASSES, QUICK, noise_photo, records, save, seascape, whitecap, write
+from support.tools import MARINE_CLASSES, QUICK, noise_photo, records, refusal, save, seascape, whitecap, write
 
 
 class ListedLars(torch.utils.data.Dataset):
@@ -86,6 +86,8 @@ def test_lists_keep_their_place_and_form(marine_bundle, tmp_path, photo, mask, l
     write(out / list_name, (out / list_name).read_text() + "my own line")
     whitecap("veto", out, mask.format("10"))
     assert (out / list_name).read_text().splitlines() == ["my own line", line.format("1_wc000")]
+    (out / list_name).write_text("my own line", "utf-16")
+    assert "Save it as UTF-8" in refusal(*command)
 
 
 def test_every_kind_of_file_that_is_not_mirrored_is_named(marine_bundle, tmp_path):

@@ -90,6 +90,16 @@ def test_samples_are_not_removed_because_their_records_were(command, tmp_path):
     assert len([*tmp_path.glob("out/images/*")]) == 2
 
 
+def test_records_that_an_editor_has_saved_again_are_read_or_left_alone(command, tmp_path):
+    whitecap(*command)
+    log = tmp_path / "out/samples.jsonl"
+    lines = log.read_bytes().splitlines()
+    log.write_bytes(b"\r".join(lines))
+    assert "end in CR alone" in refusal(*command)
+    log.write_bytes(b"\xef\xbb\xbf" + b"\r\n\r\n".join(lines))
+    assert "2 from before" in whitecap(*command)
+
+
 def test_a_second_run_at_the_same_time_is_refused(command, marine_bundle, tmp_path):
     first = package.run(marine_bundle, tmp_path / "data", tmp_path / "out", size="128x64", filter=False, steps=2)
     next(first)

@@ -69,6 +69,8 @@ def write_lists(folder: Path, records: Iterable[Record]) -> None:
 
 def _write_list(path: Path, own: dict[bytes, bool]) -> None:
     present = path.read_bytes() if path.exists() else b""
+    if b"\0" in present:
+        raise WhitecapError(f"{path} is not UTF-8, so it cannot be kept up to date. Save it as UTF-8, or delete it.")
     lines = [line.strip() for line in present.removeprefix(b"\xef\xbb\xbf").splitlines()]
     added = [line for line in lines if line and line not in own]
     content = b"".join(line + b"\n" for line in (*added, *sorted(line for line in own if own[line])))

@@ -41,6 +41,8 @@ def read_records(folder: Path, progress: Progress = silent) -> Iterator[Record]:
                 progress("Reading the folder's records, in kB", log.tell() / 1000, length / 1000)
             if record := _parsed(line):
                 yield record
+            elif b"\r{" in line:
+                raise WhitecapError(f"The lines of {path} end in CR alone. Save it with LF or CRLF line endings.")
             elif line.strip() and log.read().strip():
                 raise WhitecapError(f"Line {number} of {path} is damaged. Mend or delete that line.")
 

@@ -26,7 +26,7 @@ from whitecap.runtime.job.maker import SampleMaker
 from whitecap.runtime.job.queue import WorkQueue
 from whitecap.runtime.job.run_folder import RunFolder, identity_for
 from whitecap.runtime.job.settings import Settings, seconds_in
-from whitecap.runtime.job.standard import SharedStandard, stored_standard
+from whitecap.runtime.job.standard import FolderStandard
 from whitecap.runtime.job.tuning import Tuning
 from whitecap.runtime.job.windows import READING_SHARE
 from whitecap.runtime.job.work import Work
@@ -46,17 +46,12 @@ class Run(Iterator[Sample]):
         if len({source.name for source in dataset.sources}) < len(dataset.sources):
             raise WhitecapError("Each source needs a name of its own.")
         earlier = stored_run(out)
-        reading = when_slow(progress)
         changes = _source_changes(out, dataset, deadline, progress) if out else None
         known = changes.dataset if changes else dataset
-        self.kept_check = (
-            stored_standard(out, earlier, bundle) if out and settings.filter and not settings.refit else None
-        )
-        is_first_of_shards = out and settings.filter and settings.shard_of[1] > 1 and not self.kept_check
-        shared = SharedStandard(bundle, known, settings) if is_first_of_shards else None
-        standard = shared.of_other_shards() if shared and not settings.refit else self.kept_check
+        standard = FolderStandard(out, earlier, bundle, known, settings) if out and settings.filter else None
+        chosen = standard.chosen if standard else None
         maker = SampleMaker(
-            bundle, known, settings, earlier.get("settings"), deadline.watching(progress), standard=standard
+            bundle, known, settings, earlier.get("settings"), deadline.watching(progress), standard=chosen
         )
 
         made_with, part = changeable_part(identity_for(maker)["settings"], len(dataset.sources))
@@ -64,7 +59,7 @@ class Run(Iterator[Sample]):
         namesakes = changes.paths if changes and settings.layout == "source" else {}
         history = History(made_with_in(earlier) | {made_with: part}, made_with, namesakes)
         self.queue = WorkQueue(settings.share_of(known.sources), maker, history, deadline, out)
-        self.queue.take_over(folder.finished(reading) if folder else ())
+        self.queue.take_over(folder.finished(when_slow(progress)) if folder else ())
         self.queue.windows.check_first(progress)
         if settings.filter:
             require_a_judge(maker.judges, "To accept unchecked samples, pass --no-filter.")
@@ -88,13 +83,16 @@ class Run(Iterator[Sample]):
         self.added_classes = maker.classes.beyond(dataset.classes)
         self.judges = maker.judges
         self.checker = maker.checker
+        self.kept_check = standard.kept if standard else None
         self.networks = maker.networks
         self.starter = bundle.manifest.starter
         self.summary = writer.summary
         self._maker = maker
         self._progress = progress
         # The generator does not refer to the run, so dropping the run closes it at once.
-        work = Work(maker, self.queue, writer, facts, shared, self.plan, self._batch_size, deadline, latency, progress)
+        work = Work(
+            maker, self.queue, writer, facts, standard, self.plan, self._batch_size, deadline, latency, progress
+        )
         self._samples = work.samples()
 
     def __next__(self) -> Sample:

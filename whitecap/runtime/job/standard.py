@@ -21,7 +21,24 @@ from whitecap.runtime.checks.judges import Standard
 from whitecap.runtime.job.settings import Settings
 
 
-def stored_standard(out: Path, run: Record, bundle: Bundle) -> Standard | None:
+class FolderStandard:
+    """`chosen` is None where a check is to be fitted, or found in the bundle's cache, for today's pairs."""
+
+    def __init__(self, out: Path, run: Record, bundle: Bundle, dataset: Dataset, settings: Settings) -> None:
+        self.kept = self.chosen = None if settings.refit else _stored(out, run, bundle)
+        self._shared = None
+        if settings.shard_of[1] > 1 and not self.kept:
+            self._shared = SharedStandard(bundle, dataset, settings)
+            self.chosen = None if settings.refit else self._shared.of_other_shards()
+
+    def store(self, output: OutputFolder, checker: Checker) -> None:
+        """Once the checker has started, and before its first sample."""
+        _store(output, checker.standard)
+        if self._shared:
+            self._shared.note_begun(checker)
+
+
+def _stored(out: Path, run: Record, bundle: Bundle) -> Standard | None:
     """None for a folder that has not begun."""
     if not (check := run.get("check")):
         return None
@@ -36,7 +53,7 @@ def stored_standard(out: Path, run: Record, bundle: Bundle) -> Standard | None:
     )
 
 
-def store_standard(output: OutputFolder, standard: Standard) -> None:
+def _store(output: OutputFolder, standard: Standard) -> None:
     classes = standard.head.names if standard.head else ()
     path = output.path / CHECK_FILE.format(standard.name)
     if standard.head and not read_head(path, classes):

@@ -13,7 +13,7 @@ from whitecap.runtime.job.deadline import Deadline, Latency
 from whitecap.runtime.job.executor import Executor
 from whitecap.runtime.job.maker import Input, SampleMaker
 from whitecap.runtime.job.queue import WorkQueue
-from whitecap.runtime.job.standard import SharedStandard, store_standard
+from whitecap.runtime.job.standard import FolderStandard
 from whitecap.runtime.job.writer import Encoded, SampleWriter
 
 
@@ -23,7 +23,7 @@ class Work:
     queue: WorkQueue
     writer: SampleWriter
     facts: Record  # for run.json
-    shared: SharedStandard | None
+    standard: FolderStandard | None
     plan: Plan
     batch_size: int
     deadline: Deadline
@@ -60,10 +60,8 @@ class Work:
         finally:
             maker.networks.seconds.clear()
             self.writer.seconds.update({"start-up": time.perf_counter() - start})
-        if maker.checker and self.writer.folder:
-            store_standard(self.writer.folder.output, maker.checker.standard)
-            if self.shared:
-                self.shared.note_begun(maker.checker)
+        if self.standard and maker.checker and self.writer.folder:
+            self.standard.store(self.writer.folder.output, maker.checker)
         deadline.require("the first sample", 0)
 
     def _encode(self, sample: Sample, given: Input) -> Encoded:
