@@ -114,7 +114,7 @@ def test_a_panorama_or_a_portrait_is_not_squashed(make, width, height):
 
 def test_masks_alone_keep_the_models_size_unless_that_would_squash_them(make):
     sources = [package.Source("usual", harbour()), package.Source("panorama", harbour(2560, 360))]
-    sizes = {one.source: Size.of(one.image) for one in make(package.Dataset(sources, LARS))}
+    sizes = {one.origin["from"]: Size.of(one.image) for one in make(package.Dataset(sources, LARS))}
     assert sizes == {"usual": (128, 64), "panorama": (128, 18)}
 
 
@@ -285,8 +285,8 @@ def test_the_bank_has_only_whole_free_objects_of_the_training_split():
     bank = collect_bank(
         dataset_of(cut, harbour(), harbour(), splits=["train", "val", "test"]), LARS, MARINE.waters, silent
     )
-    assert sorted((one.source, one.picture.size) for one in bank.objects) == [("0", (12, 12)), ("0", (80, 30))]
-    assert {one.source for one in bank.water_patches} == {"0"}
+    assert sorted((one.origin["from"], one.picture.size) for one in bank.objects) == [("0", (12, 12)), ("0", (80, 30))]
+    assert {one.origin["from"] for one in bank.water_patches} == {"0"}
 
 
 @pytest.fixture

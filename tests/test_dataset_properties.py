@@ -174,7 +174,7 @@ def test_no_run_removes_or_changes_a_file_that_it_did_not_half_write(marine_bund
     whitecap(*run, "--count", 2)
     for _ in range(3):
         disturb(out, rng)
-    rewritten = {"run.json", "samples.jsonl", "report.html", ".previews.jsonl", ".lock"}
+    rewritten = {"run.json", "samples.jsonl", "report.html", ".previews.jsonl", ".sources.jsonl", ".lock"}
     before = {path: path.read_bytes() for path in out.rglob("*") if path.is_file() and path.name not in rewritten}
     outcome(*run, *pick(rng, [["--limit", 1], ["--count", 3], ["--count", 2, "--plan", "steps-4"]]))
     assert {path: path.read_bytes() for path in before if path.exists()} == before

@@ -8,7 +8,7 @@ from huggingface_hub import constants
 
 from support.tools import REPOSITORY
 from whitecap.bundle.manifest import Bundle
-from whitecap.checkpoints.diffusion import _palette
+from whitecap.checkpoints.conditioners import palette_of
 from whitecap.checkpoints.hub import Checkpoint
 from whitecap.engines.networks import Networks
 from whitecap.engines.selection import cache_for_target, open_engine
@@ -96,7 +96,7 @@ def test_an_unreachable_hub_does_not_pass_for_a_controlnet_without_a_palette(tmp
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
     control = Checkpoint.named("--controlnet", f"owner/name/best@{'a' * 40}")
     with pytest.raises(WhitecapError, match="could not be fetched"):
-        _palette(control)
+        palette_of(control)
     (known_absent := tmp_path / f"models--owner--name/.no_exist/{'a' * 40}/best").mkdir(parents=True)
     (known_absent / "palette.json").touch()
-    assert _palette(control) is None
+    assert palette_of(control) is None

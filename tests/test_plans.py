@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 from scipy import ndimage
 
@@ -231,17 +232,15 @@ def test_the_starters_lora_takes_four_steps_to_where_twenty_went():
     pipe = references.controlnet_pipeline(*folders)
     pipe.scheduler = type(pipe.scheduler).from_config(pipe.scheduler.config, timestep_spacing="trailing")
 
-    def picture(steps, guidance):
-        options = {
-            "num_inference_steps": steps,
-            "guidance_scale": guidance,
-            "latents": references.draw(0, 0, 0, (4, 24, 32)),
-        }
-        return pipe("This image contains water and sky.", condition, **options).images[0]
+    def pictures(steps, guidance):
+        latents = torch.cat([references.draw(seed, 0, 0, (4, 24, 32)) for seed in range(4)])
+        options = {"num_inference_steps": steps, "guidance_scale": guidance, "num_images_per_prompt": 4}
+        return pipe("This image contains water and sky.", condition, latents=latents, **options).images
 
-    wanted, without = picture(20, 1.5), picture(4, 1)
+    wanted, without = pictures(20, 1.5), pictures(4, 1)
     pipe.load_lora_weights(STARTERS / "marine-few-steps")
-    assert psnr(picture(4, 1), wanted) > psnr(without, wanted) + 2
+    gains = np.subtract([*map(psnr, pictures(4, 1), wanted)], [*map(psnr, without, wanted)])
+    assert (gains.min() > 0, gains.mean() > 4) == (True, True)
 
 
 def test_tune_says_when_its_time_was_too_short_to_tell(starter_bundle, real_pairs):

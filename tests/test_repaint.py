@@ -313,3 +313,4 @@ def test_tiles_of_any_size_are_whole_and_cover_the_region(tile_width, tile_heigh
         assert covered[tile].shape == (tile_height, tile_width)
         covered[tile] = True
     assert covered[:height, :width][region].all()
+    assert covered.sum() == tile_width * tile_height or width > tile_width or height > tile_height

@@ -57,7 +57,10 @@ class TileGrid:
 
     def tiles(self, cells: Region) -> list[Tile]:
         """In pixels, and on cell borders if their size allows. Those that miss the region are left out."""
-        rows, columns = _spans(cells, 0, self.tile.height), _spans(cells, 1, self.tile.width)
+        sides = zip(self.scaled[::-1], self.tile[::-1], strict=True)
+        rows, columns = (
+            _spans(cells, axis, tile) if side > tile else [slice(0, tile)] for axis, (side, tile) in enumerate(sides)
+        )
         return [(y, x) for y in rows for x in columns if cells[in_cells((y, x))].any()]
 
     def _padded(self, image: NDArray[np.uint8]) -> NDArray[np.uint8]:

@@ -63,15 +63,16 @@ class DiffusionLoss:
         rng = np.random.default_rng([self._training.seed, step, self._accelerator.process_index])
         rows = rng.integers(self._data.first_held_out, size=size)
         levels = (np.arange(size) + rng.random(size)) / size  # spread over the noise range, for a steadier loss
-        rewarded = max(int(np.count_nonzero(levels <= LATEST)), 1)
+        timesteps = self._models.noise_schedule.num_train_timesteps
+        is_rewarded = torch.from_numpy(levels * timesteps).long() <= LATEST * timesteps
         for part in np.array_split(np.arange(size), size if self._training.low_memory else 1):
             batch = self._data.batch(rows[part].tolist(), (rng.random(len(part)) < PROMPT_DROPOUT).tolist())
             error, clean = self.denoised(conditioner, batch, levels[part], _normal(rng, batch.latent))
             loss = error * len(part) / size
             if self._reward:
-                is_early = torch.from_numpy(levels[part] <= LATEST)
+                judged = is_rewarded[part]
                 with self._accelerator.autocast():
-                    loss = loss + self._reward(clean[is_early], batch.label[is_early]) / rewarded
+                    loss = loss + self._reward(clean[judged], batch.label[judged]) / max(int(is_rewarded.sum()), 1)
             yield loss
 
     def denoised(
