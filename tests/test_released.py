@@ -152,5 +152,6 @@ def test_a_bundle_of_format_3_goes_on_with_its_folder_and_its_filter_judges(unpa
     Path("out", before[1]["image"]).unlink()
     forget(Path("out"), before[1]["name"])
     whitecap("run", "bundle", "data", "-o", "out", "--no-filter", "--steps", 2)
-    assert psnr(read(Path("out", before[1]["image"])), picture) > 55
+    difference = np.abs(read(Path("out", before[1]["image"])).astype(int) - picture).max(axis=2)
+    assert np.mean(difference > 1) < 0.02  # its smooth patches of water are no longer pasted
     assert "Checked by the filter" in whitecap("run", "bundle", "data", "-o", "new", "--steps", 1, "--limit", 1)
