@@ -114,7 +114,7 @@ def test_a_panorama_or_a_portrait_is_not_squashed(make, width, height):
 
 def test_masks_alone_keep_the_models_size_unless_that_would_squash_them(make):
     sources = [package.Source("usual", harbour()), package.Source("panorama", harbour(2560, 360))]
-    sizes = {one.origin["from"]: Size.of(one.image) for one in make(package.Dataset(sources, LARS))}
+    sizes = {one.source: Size.of(one.image) for one in make(package.Dataset(sources, LARS))}
     assert sizes == {"usual": (128, 64), "panorama": (128, 18)}
 
 
