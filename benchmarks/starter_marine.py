@@ -24,7 +24,7 @@ from whitecap.bundle.graphs import WHOLE
 from whitecap.bundle.manifest import Bundle
 from whitecap.datasets.sources import spread
 from whitecap.evaluation.statistics import Estimate
-from whitecap.imaging.resize import enlarged
+from whitecap.imaging.resize import resize_maps
 from whitecap.runtime.checks.features import on_grid, whole_features
 from whitecap.runtime.checks.head import Patches
 from whitecap.runtime.checks.metrics import confusion, mean_iou
@@ -52,7 +52,7 @@ def ridge_reader(folder: Path, real: whitecap.Dataset) -> Reader:
 
     def read(photo: Photo, mask: Mask) -> tuple[np.ndarray, np.ndarray]:
         patches = features(photo)
-        found = enlarged((patches @ weights).transpose(2, 0, 1), WHOLE).argmax(0)
+        found = resize_maps((patches @ weights).transpose(2, 0, 1), WHOLE).argmax(0)
         return confusion(on_grid(mask), found, 3), patches / np.linalg.norm(patches, axis=2, keepdims=True)
 
     return read

@@ -30,7 +30,7 @@ from whitecap.evaluation.held_out import HeldOut
 from whitecap.evaluation.pairs import items_of, samples_in
 from whitecap.evaluation.scoring import EQUAL_ALARMS, Counts, estimates, joined
 from whitecap.evaluation.training_sets import TrainingSet
-from whitecap.imaging.resize import enlarged
+from whitecap.imaging.resize import resize_maps
 from whitecap.progress import silent
 from whitecap.recipes.schema import WATERS
 from whitecap.runtime.job.maker import SampleMaker
@@ -118,7 +118,7 @@ def label_frames() -> None:
         (folder / "masks").mkdir(exist_ok=True)
         for path in (folder / "images").iterdir():
             photo = Image.open(path).convert("RGB")
-            classes = enlarged(checker.predict(photo).classes, Size(*photo.size))
+            classes = resize_maps(checker.predict(photo).classes, Size(*photo.size))
             label = np.where(classes.max(axis=0) > CONFIDENT, classes.argmax(axis=0), 255).astype(np.uint8)
             Image.fromarray(label).save(folder / f"masks/{path.stem}.png")
 

@@ -16,6 +16,7 @@ Photo = NDArray[np.uint8]  # (H, W, 3) RGB
 CELL = 8  # pixels that one latent spans, each way
 SIZE_STEP = 64  # the UNet halves the latent three times
 LARGEST_SIDE = 2048
+STRIP = 1 << 16  # pixels that are worked on at once, so that they stay in the CPU's cache
 
 
 class Size(NamedTuple):
@@ -44,3 +45,9 @@ class Size(NamedTuple):
                 f"up to {LARGEST_SIDE}. The nearest is {nearest}."
             )
         return size
+
+
+def strips_of(size: Size) -> list[slice]:
+    """A picture's rows, a few at a time."""
+    height = max(STRIP // size.width, 1)
+    return [slice(top, min(top + height, size.height)) for top in range(0, size.height, height)]

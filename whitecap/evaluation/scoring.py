@@ -12,7 +12,7 @@ from whitecap.datasets.classes import LabelClass
 from whitecap.evaluation.marine_metrics import USUAL, MarineCounts, MarineTruth, marine_measures, recall_at
 from whitecap.evaluation.pairs import Pair
 from whitecap.evaluation.statistics import Estimate
-from whitecap.imaging.resize import enlarged
+from whitecap.imaging.resize import resize_maps
 from whitecap.runtime.checks.metrics import best_index, class_ious, confusion
 
 Segmenter = Callable[[Image.Image], Floats]  # probabilities (classes, h, w) that span the photo
@@ -59,7 +59,7 @@ class Scorer:
         photo, label = self.pairs[row]
         probabilities = segmenter(photo)
         if probabilities.shape[1:] != photo.size[::-1]:
-            probabilities = enlarged(probabilities, Size(*photo.size))
+            probabilities = resize_maps(probabilities, Size(*photo.size))
         _, found = best_index(probabilities)
         pixels = confusion(np.asarray(label), found, len(self.classes))[None].astype(float)
         if not self._truths:

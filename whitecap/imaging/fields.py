@@ -6,9 +6,8 @@ import numpy as np
 from scipy import ndimage
 
 from whitecap.arrays import Floats, Photo, Region, Size
-from whitecap.imaging.regions import used_columns
-from whitecap.imaging.resampling import BICUBIC, resampling_matrix, with_width
-from whitecap.imaging.resize import enlarged
+from whitecap.imaging.resampling import BICUBIC, Block, block_for, with_width
+from whitecap.imaging.resize import resize_maps
 
 
 def planes_of(photo: Photo) -> Floats:
@@ -40,8 +39,9 @@ def mean_over(planes: Floats, region: Region) -> Floats:
 
 def local_means(planes: Floats, known: Region, size: Size) -> Floats:
     """On a grid of `size`, the means of the known pixels. A cell that has none takes the nearest that has."""
-    (weights,) = enlarged(known[None].astype(np.float32), size)
-    means: Floats = enlarged(planes * known, size) / np.maximum(weights, 1e-12)
+    ones = known.astype(np.float32)
+    weights = resize_maps(ones, size)
+    means: Floats = resize_maps(planes * ones, size) / np.maximum(weights, 1e-12)
     if (weights > 0).all():
         return means
     rows, columns = ndimage.distance_transform_edt(weights <= 0, return_distances=False, return_indices=True)
@@ -51,7 +51,7 @@ def local_means(planes: Floats, known: Region, size: Size) -> Floats:
 def smoothed(planes: Floats, known: Region, factor: float) -> Floats:
     """The known pixels, blurred over `factor` pixels and carried on into the others."""
     size = size_of(planes)
-    return enlarged(local_means(planes, known, coarser(size, factor)), size)
+    return resize_maps(local_means(planes, known, coarser(size, factor)), size)
 
 
 class Field:
@@ -59,18 +59,17 @@ class Field:
 
     def __init__(self, planes: Floats, size: Size, rows: slice) -> None:
         """Only `rows` of the result will be asked for."""
-        weights = _row_weights(planes.shape[1], size.height)
-        used = used_columns(weights[rows])
-        self._wide = np.array([with_width(plane, size.width, BICUBIC) for plane in planes[:, used].astype(np.float32)])
-        self._row_weights = weights[:, used]
+        self._heights = planes.shape[1], size.height
+        self._first = _strip_block(rows.start, rows.start + 1, *self._heights).sources.start
+        end = _strip_block(rows.stop - 1, rows.stop, *self._heights).sources.stop
+        self._wide = with_width(planes[:, self._first : end], size.width, BICUBIC)
 
     def __getitem__(self, box: tuple[slice, slice]) -> Floats:
-        weights = self._row_weights[box[0]]
-        used = used_columns(weights)
-        return np.asarray(weights[:, used] @ self._wide[:, used, box[1]])
+        rows, columns = box
+        _, used, weights = _strip_block(rows.start, rows.stop, *self._heights)
+        return np.asarray(weights @ self._wide[:, used.start - self._first : used.stop - self._first, columns])
 
 
-@lru_cache(maxsize=16)
-def _row_weights(source: int, target: int) -> Floats:
-    """(target, source). For a strip's few rows, a dense product is the faster one."""
-    return np.asarray(resampling_matrix(source, target, BICUBIC).toarray())
+@lru_cache(maxsize=4096)
+def _strip_block(top: int, bottom: int, source: int, target: int) -> Block:
+    return block_for(slice(top, bottom), source, target, BICUBIC)

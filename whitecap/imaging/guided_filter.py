@@ -7,7 +7,7 @@ from scipy import ndimage
 
 from whitecap.arrays import Floats
 from whitecap.imaging.fields import size_of
-from whitecap.imaging.resize import enlarged
+from whitecap.imaging.resize import resize_maps
 
 
 class LinearFit(NamedTuple):
@@ -18,8 +18,8 @@ class LinearFit(NamedTuple):
 
     def applied(self, guide: Floats, index: int) -> Floats:
         """One of the maps. The guide may be finer than the one that was fitted on."""
-        slopes = enlarged(self.slopes[:, index], size_of(guide))
-        (offset,) = enlarged(self.offsets[index][None], size_of(guide))
+        slopes = resize_maps(self.slopes[:, index], size_of(guide))
+        offset = resize_maps(self.offsets[index], size_of(guide))
         return np.asarray(np.einsum("cyx,cyx->yx", slopes, guide) + offset)
 
 

@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from whitecap.arrays import Floats, Photo, Region, Size
+from whitecap.arrays import Floats, Photo, Region, Size, strips_of
 from whitecap.imaging.fields import Field, planes_of
-from whitecap.imaging.regions import used_columns, used_rows
+from whitecap.imaging.regions import used_columns
 
-STRIP = 1 << 16  # pixels that are painted at once, so that their floats stay in the CPU's cache
+OPAQUE = 16
 
 
 class Layer(NamedTuple):
@@ -21,31 +22,48 @@ class Layer(NamedTuple):
 def paint_layers(photo: Photo, layers: Sequence[Layer], noise: float, rng: np.random.Generator) -> Photo:
     """Each pixel is in one layer, and layers meet in a soft edge. `noise` is a standard deviation, in levels."""
     size = Size.of(photo)
-    opacities = [_softened(layer.region) for layer in layers]
-    spans = [used_rows(opacity) for opacity in opacities]
-    gains = [Field(layer.gain, size, rows) for layer, rows in zip(layers, spans, strict=True)]
-    offsets = [Field(layer.offset, size, rows) for layer, rows in zip(layers, spans, strict=True)]
     picture = np.empty_like(photo)
-    height = max(STRIP // size.width, 1)
-    for top in range(0, size.height, height):
-        rows = slice(top, top + height)
+    fields = [_Fields.of(layer, size) for layer in layers]
+    for rows in strips_of(size):
         source = planes_of(photo[rows])
-        uniform = rng.random(source.shape[1:], np.float32) - np.float32(0.5)
-        strip = np.repeat(uniform[None] * np.float32(noise * 12**0.5) + np.float32(0.5), 3, axis=0)  # 0.5 rounds
-        for gain, offset, opacity in zip(gains, offsets, opacities, strict=True):
+        strip = np.empty_like(source)
+        strip[:] = _noise(source.shape[1:], noise, rng) + np.float32(0.5)  # 0.5 rounds
+        for opacity, gain, offset in fields:
             columns = used_columns(opacity[rows])
             if columns.stop > 0:
                 painted = source[..., columns] * gain[rows, columns]
                 painted += offset[rows, columns]
-                painted *= opacity[rows, columns] * np.float32(1 / 16)
+                if opacity[rows, columns].min() < OPAQUE:
+                    painted *= opacity[rows, columns] * np.float32(1 / OPAQUE)
                 strip[..., columns] += painted
-        for channel, plane in enumerate(strip.clip(0, 255, out=strip)):
+        for channel, plane in enumerate(strip.clip(0, 255, out=strip).astype(np.uint8)):
             picture[rows, :, channel] = plane
     return picture
 
 
-def _softened(region: Region) -> np.ndarray:
-    """In sixteenths: the region, blurred by (1, 2, 1) each way."""
+class _Fields(NamedTuple):
+    """A layer at the picture's size."""
+
+    opacity: NDArray[np.uint8]
+    gain: Field
+    offset: Field
+
+    @classmethod
+    def of(cls, layer: Layer, size: Size) -> "_Fields":
+        opacity = _softened(layer.region)
+        strips = [rows for rows in strips_of(size) if opacity[rows].any()]
+        rows = slice(strips[0].start, strips[-1].stop)
+        return cls(opacity, Field(layer.gain, size, rows), Field(layer.offset, size, rows))
+
+
+def _noise(shape: tuple[int, ...], deviation: float, rng: np.random.Generator) -> Floats:
+    """Uniform, from random bytes, which are drawn far faster than floats."""
+    levels = rng.integers(-128, 128, shape, np.int8) + np.float32(0.5)
+    return np.asarray(levels * np.float32(deviation * 12**0.5 / 256))
+
+
+def _softened(region: Region) -> NDArray[np.uint8]:
+    """From 0 to OPAQUE: the region, blurred by (1, 2, 1) each way."""
     padded = np.pad(region.view(np.uint8), 1, "edge")
     rows = padded[:-2] + 2 * padded[1:-1] + padded[2:]
     return np.asarray(rows[:, :-2] + 2 * rows[:, 1:-1] + rows[:, 2:])

@@ -1,43 +1,72 @@
-"""Resizing along one axis as a sparse matrix. It has Pillow's weights, and on floats it is four times as fast."""
+"""Resizing along one axis, with Pillow's weights. As a few small matrix products it is several times as fast."""
 
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import sparse
+from numpy.typing import NDArray
 
 from whitecap.arrays import Floats
 
+# Pixels of one block, along the longer of its two sides. A longer block would multiply more zeros.
+BLOCK_HEIGHT = 16
+BLOCK_WIDTH = 64  # rows lie one after the other in memory, so narrow blocks are slow to read
+
 
 class Kernel(NamedTuple):
-    reach: int  # pixels
-    weight_at: Callable[[Any], Any]  # a distance below `reach`
+    reach: float  # pixels
+    weight_at: Callable[[Any], Any]  # a distance to the right, within `reach`
 
 
-BILINEAR = Kernel(1, lambda x: 1 - x)
-BICUBIC = Kernel(2, lambda x: np.where(x < 1, (1.5 * x - 2.5) * x**2 + 1, ((2.5 - 0.5 * x) * x - 4) * x + 2))
+def _cubic(x: Any) -> Any:
+    return np.where(x < 1, (1.5 * x - 2.5) * x**2 + 1, ((2.5 - 0.5 * x) * x - 4) * x + 2)
 
 
-@lru_cache(maxsize=256)
-def resampling_matrix(source: int, target: int, kernel: Kernel) -> Any:
-    """(target, source). To reduce, the kernel is widened, so that every pixel counts."""
+BOX = Kernel(0.5, np.ones_like)
+BILINEAR = Kernel(1, lambda x: 1 - abs(x))
+BICUBIC = Kernel(2, lambda x: _cubic(abs(x)))
+
+
+class Block(NamedTuple):
+    """Some pixels of the result, and the few of the source that they are mixed from."""
+
+    targets: slice
+    sources: slice
+    weights: Floats  # (targets, sources)
+
+
+def block_for(targets: slice, source: int, target: int, kernel: Kernel) -> Block:
+    """To reduce, the kernel is widened, so that every pixel counts."""
     scale = source / target
     widening = max(scale, 1)
     reach = kernel.reach * widening
-    centres = (np.arange(target)[:, None] + 0.5) * scale
-    taps = np.floor(centres - reach + 0.5).astype(int) + np.arange(int(2 * reach) + 1)  # (target, taps)
-    distances = np.abs(taps + 0.5 - centres) / widening
-    is_used = (distances < kernel.reach) & (taps >= 0) & (taps < source)
-    weights = kernel.weight_at(distances) * is_used
+    centres = (np.arange(target)[targets, None] + 0.5) * scale
+    firsts = np.floor(centres - reach + 0.5).astype(int).clip(0)
+    ends = np.floor(centres + reach + 0.5).astype(int).clip(0, source)
+    taps = np.arange(firsts.min(), ends.max())
+    weights = kernel.weight_at((taps + 0.5 - centres) / widening) * ((taps >= firsts) & (taps < ends))
     weights /= weights.sum(axis=1, keepdims=True)
-    row_starts = np.r_[0, is_used.sum(axis=1).cumsum()]
-    return sparse.csr_array((weights[is_used].astype(np.float32), taps[is_used], row_starts), (target, source))
+    return Block(targets, slice(int(firsts.min()), int(ends.max())), weights.astype(np.float32))
 
 
-def with_height(plane: Floats, height: int, kernel: Kernel) -> Floats:
-    return np.asarray(resampling_matrix(len(plane), height, kernel) @ plane)
+def with_height(planes: NDArray[Any], height: int, kernel: Kernel) -> Floats:
+    """(..., h, w). Bytes become floats one block at a time, which keeps them in the CPU's cache."""
+    resized = np.empty((*planes.shape[:-2], height, planes.shape[-1]), np.float32)
+    for targets, sources, weights in _blocks(planes.shape[-2], height, kernel, BLOCK_HEIGHT):
+        np.matmul(weights, planes[..., sources, :].astype(np.float32, copy=False), out=resized[..., targets, :])
+    return resized
 
 
-def with_width(plane: Floats, width: int, kernel: Kernel) -> Floats:
-    return with_height(plane.T, width, kernel).T
+def with_width(planes: NDArray[Any], width: int, kernel: Kernel) -> Floats:
+    """(..., h, w)"""
+    resized = np.empty((*planes.shape[:-1], width), np.float32)
+    for targets, sources, weights in _blocks(planes.shape[-1], width, kernel, BLOCK_WIDTH):
+        np.matmul(planes[..., sources].astype(np.float32, copy=False), weights.T, out=resized[..., targets])
+    return resized
+
+
+@lru_cache(maxsize=256)
+def _blocks(source: int, target: int, kernel: Kernel, length: int) -> list[Block]:
+    step = max(min(length * target // source, length), 1)
+    return [block_for(slice(start, start + step), source, target, kernel) for start in range(0, target, step)]

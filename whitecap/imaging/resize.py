@@ -1,11 +1,13 @@
 """Resizing of photos, masks and maps of scores."""
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
 from whitecap.arrays import Floats, Mask, Photo, Region, Size
-from whitecap.imaging.resampling import BILINEAR, with_height, with_width
+from whitecap.imaging.resampling import BILINEAR, Kernel, with_height, with_width
 
 
 def resize_photo(photo: Photo, size: Size) -> Photo:
@@ -14,16 +16,18 @@ def resize_photo(photo: Photo, size: Size) -> Photo:
     return np.asarray(Image.fromarray(photo).resize(size, Image.Resampling.LANCZOS))
 
 
-def enlarged(maps: Floats, size: Size) -> Floats:
-    """(maps, h, w), bilinearly."""
-    resized = np.empty((len(maps), size.height, size.width), np.float32)
-    for index, plane in enumerate(maps.astype(np.float32, copy=False)):
-        # Changing the width transposes the plane, so that is done while it has the fewest rows.
-        if size.height < len(plane):
-            resized[index] = with_width(with_height(plane, size.height, BILINEAR), size.width, BILINEAR)
-        else:
-            resized[index] = with_height(with_width(plane, size.width, BILINEAR), size.height, BILINEAR)
-    return resized
+def resize_maps(maps: NDArray[Any], size: Size, kernel: Kernel = BILINEAR) -> Floats:
+    """(..., h, w)"""
+    # Changing the width costs more, so that is done while there are the fewest rows.
+    if size.height < maps.shape[-2]:
+        return with_width(with_height(maps, size.height, kernel), size.width, kernel)
+    return with_height(with_width(maps, size.width, kernel), size.height, kernel)
+
+
+def resized_planes(photo: Photo, size: Size, kernel: Kernel) -> Floats:
+    """(H, W, 3) bytes to (3, h, w)."""
+    rows = with_height(photo.reshape(len(photo), -1), size.height, kernel).reshape(size.height, -1, 3)
+    return with_width(np.ascontiguousarray(rows.transpose(2, 0, 1)), size.width, kernel)
 
 
 def nearest_indices(source: int, target: int) -> NDArray[np.intp]:
@@ -32,8 +36,13 @@ def nearest_indices(source: int, target: int) -> NDArray[np.intp]:
 
 
 def resize_mask(mask: Mask, size: Size) -> Mask:
-    rows = mask.take(nearest_indices(mask.shape[0], size.height), axis=0)
-    return rows if size.width == mask.shape[1] else rows.take(nearest_indices(mask.shape[1], size.width), axis=1)
+    rows = nearest_indices(mask.shape[0], size.height)
+    columns = nearest_indices(mask.shape[1], size.width)
+    if size.width == mask.shape[1]:
+        return mask.take(rows, axis=0)
+    if size.height < len(mask):
+        return mask.take(rows, axis=0).take(columns, axis=1)
+    return mask.take(columns, axis=1).take(rows, axis=0)
 
 
 def resize_region(region: Region, size: Size) -> Region:

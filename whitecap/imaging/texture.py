@@ -7,7 +7,7 @@ from scipy import fft, ndimage
 from whitecap.arrays import Floats, Region, Size
 from whitecap.imaging.fields import local_means
 from whitecap.imaging.regions import used_rows
-from whitecap.imaging.resize import enlarged
+from whitecap.imaging.resize import resize_maps
 
 GRID = Size(64, 36)  # cells that span a picture
 WINDOW = Size(21, 9)  # cells. A thing that fills under half of the known ones cannot become the median
@@ -17,7 +17,7 @@ BANDS = 5  # of rows, each with a spectrum of its own, as waves look smaller tow
 
 def wide_medians(planes: Floats, known: Region) -> Floats:
     """Of the known pixels, on GRID. They are carried on where too few are known."""
-    (cover,) = enlarged(known[None].astype(np.float32), GRID)
+    cover = resize_maps(known, GRID)
     cells = np.where(cover > 0.5, local_means(planes, known, GRID), np.nan)
     margins = [(0, 0), *((side // 2, side // 2) for side in WINDOW[::-1])]
     windows = sliding_window_view(np.pad(cells, margins, constant_values=np.nan), WINDOW[::-1], (1, 2))

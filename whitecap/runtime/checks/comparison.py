@@ -12,7 +12,7 @@ from whitecap.arrays import Floats, Mask, Region, Size
 from whitecap.bundle.graphs import WHOLE
 from whitecap.datasets.classes import DRAWN_ROLES, NO_INDEX, ClassTable, indexed
 from whitecap.imaging.regions import Box, Part, centre_of, connected_parts, dilated, eroded, grown
-from whitecap.imaging.resize import enlarged, resize_region
+from whitecap.imaging.resize import resize_maps, resize_region
 from whitecap.runtime.checks.features import Window, on_grid
 from whitecap.runtime.checks.metrics import best_index, confusion, mean_iou
 
@@ -98,9 +98,9 @@ class Comparison:
 
 def compare(predictor: Predictor, label: Label) -> Comparison:
     whole = predictor.whole()
-    classes = enlarged(whole.classes, WHOLE)
+    classes = resize_maps(whole.classes, WHOLE)
     object_windows = [window for _, part in label.objects if (window := window_on(part.box))]
-    suspect_windows = list(suspects(enlarged(whole.false_object[None], WHOLE)[0], label.clear, MOST_SUSPECTS))
+    suspect_windows = list(suspects(resize_maps(whole.false_object, WHOLE), label.clear, MOST_SUSPECTS))
     windows = object_windows + suspect_windows
     close = dict(zip(windows, predictor.close(windows), strict=True))
 
@@ -155,7 +155,7 @@ def _lost(name: str, part: Part, classes: Floats, close: dict[Window, Prediction
 
 def _invented(whole: Prediction, close: dict[Window, Prediction], clear: Region) -> tuple[list[Fault], Region]:
     """The likeliest spot of each window, and all pixels where an object is more likely than not."""
-    log_odds = enlarged(_log_odds(whole.false_object)[None], WHOLE)[0]
+    log_odds = resize_maps(_log_odds(whole.false_object), WHOLE)
     faults, likely = [], np.zeros_like(clear)
     for window, prediction in close.items():
         odds = _mean_of_views(log_odds, _log_odds(prediction.false_object), window)
@@ -168,7 +168,7 @@ def _invented(whole: Prediction, close: dict[Window, Prediction], clear: Region)
 
 def _mean_of_views(whole: Floats, close: Floats, window: Window) -> Floats:
     """Within the window. The whole view has the context, and the close one the detail."""
-    return np.asarray((whole[window.box] + enlarged(close[None], Size(window.side, window.side))[0]) / 2)
+    return np.asarray((whole[window.box] + resize_maps(close, Size(window.side, window.side))) / 2)
 
 
 def _log_odds(probabilities: Floats) -> Floats:

@@ -9,7 +9,9 @@ from PIL import Image
 from whitecap.arrays import Floats, Mask, Size
 from whitecap.bundle.graphs import CHECKER, CLOSE, CLOSE_LOOKS_AT_ONCE, FIRST_POSITION, PATCH, TOKENS, WHOLE
 from whitecap.engines.networks import Networks
-from whitecap.imaging.resize import resize_mask
+from whitecap.imaging.fields import photo_of
+from whitecap.imaging.resampling import BICUBIC
+from whitecap.imaging.resize import resize_mask, resized_planes
 from whitecap.runtime.diffusion.vae import finite
 
 
@@ -35,7 +37,7 @@ class Window(NamedTuple):
 def view(picture: Image.Image, window: Window | None, size: Size) -> Image.Image:
     """A window is cut from the picture at its own resolution. None is the whole picture."""
     if window is None:
-        return picture.resize(size, Image.Resampling.BICUBIC)
+        return Image.fromarray(photo_of(resized_planes(np.asarray(picture), size, BICUBIC)))
     x_scale = picture.width / WHOLE.width
     y_scale = picture.height / WHOLE.height
     right = min((window.left + window.side) * x_scale, picture.width)

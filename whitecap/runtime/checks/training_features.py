@@ -12,7 +12,7 @@ from whitecap.datasets.classes import NO_INDEX
 from whitecap.datasets.sources import Source, spread
 from whitecap.engines.networks import Networks
 from whitecap.imaging.regions import dilated
-from whitecap.imaging.resize import enlarged, resize_photo
+from whitecap.imaging.resize import resize_maps, resize_photo
 from whitecap.runtime.checks.comparison import CLOSE_SIDE, Label, suspects, window_on
 from whitecap.runtime.checks.features import Window, close_features, whole_features
 from whitecap.runtime.checks.head import Patches
@@ -88,7 +88,7 @@ def _oddness(features: Floats) -> Floats:
     """How far each patch is from its neighbours, on the grid."""
     wide = features.astype(np.float32)
     distances = np.linalg.norm(wide - ndimage.uniform_filter(wide, (3, 5, 1)), axis=2)
-    return np.asarray(enlarged(distances[None], WHOLE)[0])
+    return np.asarray(resize_maps(distances, WHOLE))
 
 
 def _patches(views: Sequence[tuple[Window | None, Floats]], indices: Mask, classes: int) -> list[Patches]:

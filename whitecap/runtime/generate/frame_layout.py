@@ -12,7 +12,7 @@ from whitecap.errors import WhitecapError
 from whitecap.imaging.fields import no_wider, planes_of, size_of
 from whitecap.imaging.guided_filter import fit_to_guide
 from whitecap.imaging.regions import connected_parts, dilated, eroded
-from whitecap.imaging.resize import enlarged, resize_mask, resize_region
+from whitecap.imaging.resize import resize_maps, resize_mask, resize_region
 from whitecap.runtime.checks.checker import Checker
 from whitecap.runtime.checks.reference import FEWEST_PAIRS
 
@@ -87,16 +87,16 @@ def _among_similar_patches(classes: Floats, features: Floats) -> Floats:
     centred = features.reshape(-1, width) - features.mean(axis=(0, 1))
     directions = centred / (np.linalg.norm(centred, axis=1, keepdims=True) + 1e-6)
     neighbours = np.argpartition(-directions @ directions.T, NEIGHBOURS, axis=1)[:, :NEIGHBOURS]
-    own = spread = enlarged(classes, Size(columns, rows)).reshape(len(classes), -1)
+    own = spread = resize_maps(classes, Size(columns, rows)).reshape(len(classes), -1)
     for _ in range(3):
         spread = 0.25 * own + 0.75 * spread[:, neighbours].mean(axis=2)
-    return (classes + 2 * enlarged(spread.reshape(-1, rows, columns), size_of(classes))) / 3
+    return (classes + 2 * resize_maps(spread.reshape(-1, rows, columns), size_of(classes))) / 3
 
 
 def _on_the_photos_edges(groups: Floats, guide: Floats) -> tuple[Floats, Floats]:
     """The groups on a coarse grid, and the real one on the guide's. The second pass starts from the first's result."""
-    coarse_guide = enlarged(guide, no_wider(size_of(guide), COARSE_WIDTH))
-    groups = enlarged(groups, size_of(coarse_guide))
+    coarse_guide = resize_maps(guide, no_wider(size_of(guide), COARSE_WIDTH))
+    groups = resize_maps(groups, size_of(coarse_guide))
     for _ in range(2):
         fit = fit_to_guide(groups, coarse_guide, side=9, ridge=1e-3)
         sharpened = np.stack([fit.applied(coarse_guide, group) for group in range(len(groups))]).clip(1e-3) ** 2
@@ -107,7 +107,7 @@ def _on_the_photos_edges(groups: Floats, guide: Floats) -> tuple[Floats, Floats]
 def _below_the_sky(groups: Floats, size: Size) -> Region:
     """Each column is split once, so the sky's reflection is water. Obstacles count a little with the sky."""
     votes = groups[SKY] + 0.3 * groups[REAL] - groups[SURFACE]
-    (votes,) = enlarged(votes[None], Size(votes.shape[1], size.height))
+    votes = resize_maps(votes, Size(votes.shape[1], size.height))
     span = votes.shape[1] // 16 | 1
     gains = np.pad(ndimage.uniform_filter1d(votes, span, axis=1).cumsum(axis=0), ((1, 0), (0, 0)))
     splits = ndimage.median_filter(gains.argmax(axis=0), span, mode="nearest")

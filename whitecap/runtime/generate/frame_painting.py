@@ -13,7 +13,7 @@ from whitecap.arrays import Floats, Photo, Region, Size
 from whitecap.imaging.blending import pasted
 from whitecap.imaging.fields import local_means, mean_over, no_wider, photo_of, planes_of, size_of
 from whitecap.imaging.regions import used_rows
-from whitecap.imaging.resize import enlarged, resize_photo, resize_region
+from whitecap.imaging.resize import resize_maps, resize_photo, resize_region
 from whitecap.imaging.texture import noise_like, wide_medians
 from whitecap.runtime.generate.seascape import Seascape
 
@@ -35,14 +35,14 @@ def painted_over(frame: Photo, seascape: Seascape, rng: np.random.Generator) -> 
     fine = _reduced(frame, no_wider(Size.of(frame), WAVE_WIDTH))
     waves, strength = _waves_like(fine, colours, resize_region(seascape.surface, Size.of(fine)), rng)
     # Only their finest part is shown. With the larger blotches, a segmenter did worse.
-    (coarse_waves,) = enlarged(enlarged(waves[None], no_wider(size, GRAIN_CELLS)), Size.of(fine))
+    coarse_waves = resize_maps(resize_maps(waves, no_wider(size, GRAIN_CELLS)), Size.of(fine))
     grain = (waves - coarse_waves) * strength * np.float32(rng.random())
 
     if seascape.water.any() and surface.any():
         reflectance = rng.uniform(*REFLECTANCE)
         scene = _mirrored_scene(frame, seascape, np.where(surface, colours, sky_colours))
         obstacles = resize_region(seascape.labelled_obstacles, size)
-        reflection = _reflection(scene, surface, obstacles, enlarged(waves[None], size)[0], rng)
+        reflection = _reflection(scene, surface, obstacles, resize_maps(waves, size), rng)
         colours = colours + reflectance * (_in_tone(reflection, colours, surface) - colours)
         grain *= 1 - reflectance / 2
 
@@ -59,7 +59,7 @@ def _reduced(photo: Photo, size: Size) -> Photo:
 
 
 def _usual_colours(planes: Floats, region: Region) -> Floats:
-    return enlarged(wide_medians(planes, region if region.any() else ~region), size_of(planes))
+    return resize_maps(wide_medians(planes, region if region.any() else ~region), size_of(planes))
 
 
 def _waves_like(photo: Photo, colours: Floats, surface: Region, rng: np.random.Generator) -> tuple[Floats, Floats]:
@@ -67,10 +67,10 @@ def _waves_like(photo: Photo, colours: Floats, surface: Region, rng: np.random.G
     size = Size.of(photo)
     grey = np.asarray(Image.fromarray(photo).convert("L"), np.float32)
     usual = np.asarray(Image.fromarray(photo_of(colours)).convert("L"), np.float32)
-    detail = grey - enlarged(usual[None], size)[0]
+    detail = grey - resize_maps(usual, size)
     thinned = np.s_[:: 1 + size.width // 512, :: 1 + size.width // 512]
     deviations = wide_medians(np.abs(detail[thinned])[None], surface[thinned] | ~surface[thinned].any())
-    (strength,) = enlarged(1.25 * deviations + 0.3, size)  # a standard deviation, from the mean absolute one
+    (strength,) = resize_maps(1.25 * deviations + 0.3, size)  # a standard deviation, from the mean absolute one
     return noise_like((detail / strength).clip(-STRONGEST_WAVE, STRONGEST_WAVE), surface, rng), strength
 
 
@@ -82,7 +82,7 @@ def _mirrored_scene(frame: Photo, seascape: Seascape, background: Floats) -> Flo
     if not (cover == 1).any():
         return background
     own = planes_of(_reduced(pasted(frame, obstacles, onto=np.zeros_like(frame)), size))  # times their cover
-    nearby = enlarged(local_means(own, cover == 1, no_wider(size, 40)), size)
+    nearby = resize_maps(local_means(own, cover == 1, no_wider(size, 40)), size)
     return np.asarray(own + (1 - cover) * np.where(resize_region(seascape.open, size), background, nearby))
 
 

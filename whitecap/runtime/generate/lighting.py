@@ -9,14 +9,15 @@ from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
-from PIL import Image, ImageFilter
 from scipy import ndimage
 
 from whitecap.arrays import Floats, Photo, Region, Size
+from whitecap.imaging.blur import box_blurred
 from whitecap.imaging.fields import coarser, local_means, mean_over, no_wider, planes_of, smoothed
 from whitecap.imaging.layers import Layer, paint_layers
 from whitecap.imaging.regions import eroded, grown, used_rows
-from whitecap.imaging.resize import enlarged, resize_photo
+from whitecap.imaging.resampling import BILINEAR, BOX
+from whitecap.imaging.resize import resize_maps, resize_photo, resized_planes
 from whitecap.runtime.generate.distance import clarity, distances, feet_of, mirrored, rows_of
 
 BLACK_LEVEL = 16  # keeps the ratio of two dark tones within reason
@@ -77,7 +78,7 @@ def relight(
         layers.append(scene.real_layer())
     radius = FOG_BLUR * max(look.haze, scene.seen_haze) * photo.shape[1]
     if radius > 0.25:  # pixels
-        photo = np.asarray(Image.fromarray(photo).filter(ImageFilter.BoxBlur(radius)))
+        photo = box_blurred(photo, radius)
     darkening = max(1 - float(scene.light.mean()), 0)
     return paint_layers(photo, layers, NIGHT_NOISE * darkening, rng)
 
@@ -97,9 +98,10 @@ class Scene:
         self._horizon = horizon / len(photo)
         self._size = size = min(Size.of(generated), Size.of(photo))
         self._field_size = no_wider(size, FIELD_WIDTH)
-        self._generated = planes_of(resize_photo(generated, size))
-        self._photo = planes_of(np.asarray(Image.fromarray(photo).resize(size, Image.Resampling.BILINEAR)))
-        self._covers = {name: _cover(region, size) for name, region in self._regions.items() if region.any()}
+        self._both = np.concatenate([planes_of(resize_photo(generated, size)), resized_planes(photo, size, BILINEAR)])
+        self._generated, self._photo = np.split(self._both, 2)  # views, which are changed in place
+        # Each layer's share of each cell.
+        self._covers = {name: resize_maps(region, size, BOX) for name, region in self._regions.items() if region.any()}
         self._pure = {name: _purest(cover) for name, cover in self._covers.items() if name != "real"}
         self.tones = {
             name: Tones(mean_over(self._generated, pure), mean_over(self._photo, pure))
@@ -130,7 +132,7 @@ class Scene:
         offset = generated + (1 - self._reflection[rows]) * added - grain * photo
         offset = np.where(pure, offset, smoothed(offset, pure, 4))  # cells on an edge hold other layers' colours
 
-        clear = enlarged(clarity(self._haze, self._distances(name))[None], self._size)[:, rows]
+        clear = resize_maps(clarity(self._haze, self._distances(name)), self._size)[rows]
         gains = np.zeros((1, *self._size[::-1]), np.float32)
         offsets = np.zeros_like(self._generated)
         gains[:, rows] = clear * grain
@@ -147,7 +149,7 @@ class Scene:
         unlikeness = (np.abs(own_colour - around.photo).max(axis=0) / OWN_COLOUR).clip(0, 1)
         small_offset = (1 - unlikeness / 2) * (around.generated - small_gain * around.photo)
 
-        cover = ndimage.uniform_filter(enlarged(self._covers["real"][None], size)[0], FIELD_WIDTH // 8 + 1)
+        cover = ndimage.uniform_filter(resize_maps(self._covers["real"], size), FIELD_WIDTH // 8 + 1)
         largeness = ndimage.uniform_filter(ndimage.maximum_filter((4 * cover - 1).clip(0, 1), 5), 3)
 
         def by_size(large: Floats, small: Floats) -> Floats:
@@ -168,16 +170,16 @@ class Scene:
     def _add_reflections(self) -> None:
         """Below a real obstacle, the water is the photo's own under the new light. That holds its true reflection."""
         size = no_wider(self._size, 3 * FIELD_WIDTH)
-        is_real = enlarged(self._covers["real"][None], size)[0] > 0.5
-        (weight,) = enlarged(mirrored(is_real)[None], self._size)
+        is_real = resize_maps(self._covers["real"], size) > 0.5
+        weight = resize_maps(mirrored(is_real), self._size)
         clear = self._pure["surface"] & (weight < 0.5)
         coarse = coarser(self._field_size, 4)
         local_gain = self._local_tones(clear if clear.any() else self._pure["surface"], coarse).gain
         # A narrow reflection must match the water beside it. Beside a shore's there is only more reflection.
-        breadth = (3 * enlarged(weight[None], coarse) - 1).clip(0, 1)
+        breadth = (3 * resize_maps(weight, coarse) - 1).clip(0, 1)
         gain = breadth * np.minimum(local_gain, self.light) + (1 - breadth) * local_gain
-        relit = enlarged(gain, self._size) * (self._photo + BLACK_LEVEL) - BLACK_LEVEL
-        (seen,) = enlarged(clarity(self.seen_haze, self._distances("surface"))[None], self._size)
+        relit = resize_maps(gain, self._size) * (self._photo + BLACK_LEVEL) - BLACK_LEVEL
+        seen = resize_maps(clarity(self.seen_haze, self._distances("surface")), self._size)
         self._reflection = weight * self._covers["surface"] * seen
         self._generated += self._reflection * (relit - self._generated)
 
@@ -186,12 +188,12 @@ class Scene:
         if "sky" not in self._covers:
             return self.light
         size = self._field_size
-        nearness = ndimage.uniform_filter(ndimage.maximum_filter(enlarged(self._covers["sky"][None], size)[0], 5), 3)
+        nearness = ndimage.uniform_filter(ndimage.maximum_filter(resize_maps(self._covers["sky"], size), 5), 3)
         dimmed = np.minimum(self._local_tones(self._pure["sky"], size).gain, self.light)
         return np.asarray(self.light + nearness * (dimmed - self.light))
 
     def _local_tones(self, known: Region, size: Size) -> Tones:
-        return Tones(*np.split(local_means(np.concatenate([self._generated, self._photo]), known, size), 2))
+        return Tones(*np.split(local_means(self._both, known, size), 2))
 
     def _distances(self, name: str) -> Floats:
         size = self._field_size
@@ -199,7 +201,7 @@ class Scene:
             return np.ones(size[::-1], np.float32)
         if name == "surface":
             return distances(rows_of(size), self._horizon)
-        return distances(feet_of(enlarged(self._covers[name][None], size)[0] > 0), self._horizon)
+        return distances(feet_of(resize_maps(self._covers[name], size) > 0), self._horizon)
 
 
 def _without_outlines(detail: Floats, pure: Region) -> Floats:
@@ -219,11 +221,6 @@ def _bands(generated: Floats, photo: Floats, pure: Region, sizes: Sequence[int])
         own_energy, wanted_energy = mean_over(details**2, pure).ravel()
         bands.append(Band(details[1], float(np.sqrt(np.clip(1 - own_energy / (wanted_energy + 1e-6), 0, 1)))))
     return bands
-
-
-def _cover(region: Region, size: Size) -> Floats:
-    """Its share of each cell. In floats, as a speck's share would round to nothing in a byte."""
-    return np.asarray(Image.fromarray(region.view(np.uint8)).convert("F").resize(size, Image.Resampling.BOX))
 
 
 def _purest(cover: Floats) -> Region:

@@ -1,16 +1,21 @@
 """Pastes a sample's water on other places of its water, so that a seam or a change of texture is no cue."""
 
+import math
+from functools import lru_cache
+
 import numpy as np
-from PIL import Image
 
 from whitecap.arrays import Floats, Photo, Region, Size
+from whitecap.imaging.fields import planes_of
 from whitecap.imaging.regions import used_rows
+from whitecap.imaging.resampling import BICUBIC, with_height
 from whitecap.runtime.generate.lighting import BLACK_LEVEL
 
 TRIES = 20  # to find open water for a box
 HEIGHTS = (1 / 150, 1 / 28)  # shares of the picture's width, like those of small obstacles
 LEAST_HEIGHT = 4  # pixels
 ASPECTS = (0.8, 2.2)  # its width over its height
+BUMPS = 4  # of its outline, along each side
 WAVE_GAINS = (1, 2.5)
 # Of the covered water's. A smoother patch looks like a floating slab and a rougher one like debris.
 LEAST_CONTRAST, MOST_CONTRAST = 0.5, 1.8
@@ -33,14 +38,17 @@ def paste_water(image: Photo, water: Region, mean: float, rng: np.random.Generat
         if source is None or target is None:
             continue
         own = _outline(size, rng)
-        covered = image[target][own].astype(np.float32)
-        waves = _waves(image[source][own], covered.mean(axis=0)) * _log_uniform(WAVE_GAINS, rng)
-        contrast = covered.std(axis=0).mean()
-        if waves.std() < LEAST_CONTRAST * contrast:
+        covered = _pixels(image[target], own)
+        colour = covered.mean(axis=1, keepdims=True)
+        waves = _waves(_pixels(image[source], own), colour) * _log_uniform(WAVE_GAINS, rng)
+        contrast = np.sqrt(np.square(covered - colour).mean(axis=1)).mean()
+        own_contrast = np.sqrt(np.square(waves).mean())
+        if own_contrast < LEAST_CONTRAST * contrast:
             continue
         most = MOST_CONTRAST * contrast + FAINT
-        waves *= most / max(waves.std(), most)
-        patched[target][own] = (covered.mean(axis=0) + waves).round().clip(0, 255)
+        waves *= most / max(own_contrast, most)
+        for channel, levels in enumerate((colour + waves).round().clip(0, 255)):
+            patched[(*target, channel)][own] = levels
         free[target] = False
     return patched
 
@@ -55,16 +63,28 @@ def _box_within(region: Region, rows: slice, size: Size, rng: np.random.Generato
 
 def _outline(size: Size, rng: np.random.Generator) -> Region:
     """An ellipse with a few bumps."""
-    bumps = np.asarray(Image.fromarray(rng.random((4, 4), np.float32)).resize(size, Image.Resampling.BICUBIC))
-    radius = np.hypot(np.linspace(-1, 1, size.width), np.linspace(-1, 1, size.height)[:, None])
-    return np.asarray(radius < 0.55 + bumps / 2)
+    down, y = _axis(size.height)
+    across, x = _axis(size.width)
+    bumps = down @ rng.random((BUMPS, BUMPS), np.float32) @ across.T
+    return np.asarray(np.sqrt(x**2 + y[:, None] ** 2) < 0.55 + bumps / 2)
 
 
-def _waves(pixels: Photo, colour: Floats) -> Floats:
-    """How these (N, 3) pixels would differ from `colour`, if that were their mean."""
-    mean = pixels.mean(axis=0)
-    return np.asarray((pixels - mean) * (colour + BLACK_LEVEL) / (mean + BLACK_LEVEL))
+@lru_cache(maxsize=1024)
+def _axis(length: int) -> tuple[Floats, Floats]:
+    """The weights that spread the bumps along it, and its positions from -1 to 1."""
+    return with_height(np.eye(BUMPS), length, BICUBIC), np.linspace(-1, 1, length, dtype=np.float32)
+
+
+def _pixels(photo: Photo, own: Region) -> Floats:
+    """(3, N)"""
+    return planes_of(photo).reshape(3, -1).compress(own.ravel(), axis=1)
+
+
+def _waves(pixels: Floats, colour: Floats) -> Floats:
+    """How these pixels would differ from `colour`, if that were their mean."""
+    mean = pixels.mean(axis=1, keepdims=True)
+    return np.asarray((pixels - mean) * ((colour + BLACK_LEVEL) / (mean + BLACK_LEVEL)))
 
 
 def _log_uniform(limits: tuple[float, float], rng: np.random.Generator) -> float:
-    return float(np.exp(rng.uniform(*np.log(limits))))
+    return math.exp(rng.uniform(math.log(limits[0]), math.log(limits[1])))

@@ -7,7 +7,7 @@ from scipy import ndimage
 
 from whitecap.arrays import CELL, Floats, Photo, Region, Size
 from whitecap.engines.networks import Networks, Runner
-from whitecap.imaging.resize import enlarged, resize_photo
+from whitecap.imaging.resize import resize_maps, resize_photo
 from whitecap.imaging.tiles import TileGrid, blend, in_cells
 from whitecap.runtime.diffusion.denoiser import Denoiser
 from whitecap.runtime.diffusion.plans import Schedule
@@ -97,7 +97,7 @@ class Inpainting:
         overall = error[:, known].mean(1)[:, None, None]
         near = ndimage.gaussian_filter(error * weight, (0, SHIFT_REACH, SHIFT_REACH))
         shift = (near + SHIFT_PRIOR * overall) / (ndimage.gaussian_filter(weight, SHIFT_REACH) + SHIFT_PRIOR)
-        return enlarged(shift, Size(CELL * width, CELL * height))
+        return resize_maps(shift, Size(CELL * width, CELL * height))
 
 
 def tile_contexts(run: Runner, photo: Photo, region: Region, grid: TileGrid) -> list[Floats]:

@@ -9,7 +9,7 @@ from whitecap.arrays import Floats, Mask, Region, Size
 from whitecap.datasets.classes import ClassTable, readable
 from whitecap.errors import WhitecapError
 from whitecap.imaging.fields import coarser
-from whitecap.imaging.resize import enlarged, resize_region
+from whitecap.imaging.resize import resize_maps, resize_region
 from whitecap.recipes.schema import Surface
 
 MARKING = re.compile("marking|mkgs|crossing")
@@ -67,7 +67,7 @@ def covered_part(ground: Region, surface: Surface, rng: np.random.Generator) -> 
         margins.append(PATCH_SCALES[0] * (height - np.quantile(height[coarse], surface.patchiness)))
     if not margins:
         return ground
-    return np.asarray(ground & (enlarged(np.minimum.reduce(margins)[None], full)[0] > 0))
+    return np.asarray(ground & (resize_maps(np.minimum.reduce(margins), full) > 0))
 
 
 def _noise(size: Size, scales: tuple[int, ...], rng: np.random.Generator) -> Floats:
@@ -75,5 +75,5 @@ def _noise(size: Size, scales: tuple[int, ...], rng: np.random.Generator) -> Flo
     total = np.zeros(size[::-1], np.float32)
     for scale in scales:
         shape = round(size.height * FORESHORTENING / scale) + 2, size.width // scale + 2
-        total += scale**0.75 * enlarged(rng.standard_normal((1, *shape), np.float32), size)[0]
+        total += scale**0.75 * resize_maps(rng.standard_normal((1, *shape), np.float32), size)[0]
     return np.asarray(total / (total.std() + 1e-6))

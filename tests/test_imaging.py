@@ -1,0 +1,85 @@
+"""The fast ways to resize, blur and encode, against Pillow's."""
+
+import io
+
+import numpy as np
+import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
+from PIL import ExifTags, Image, ImageFilter
+
+from whitecap.arrays import Size
+from whitecap.datasets.provenance import MARK, marked_file
+from whitecap.imaging.blur import box_blurred
+from whitecap.imaging.fields import Field, planes_of
+from whitecap.imaging.resampling import BICUBIC, BILINEAR, BOX
+from whitecap.imaging.resize import resize_maps, resized_planes
+
+FILTERS = {BILINEAR: Image.Resampling.BILINEAR, BICUBIC: Image.Resampling.BICUBIC, BOX: Image.Resampling.BOX}
+SEVERAL_STRIPS = Size(700, 300)
+sizes = st.builds(Size, st.integers(1, 90), st.integers(1, 90))
+
+
+def specks(size):
+    rng = np.random.default_rng(0)
+    return rng.random((2, *size[::-1]), np.float32) * (rng.random(size[::-1]) < 0.2)
+
+
+def noise(size):
+    return np.random.default_rng(0).integers(0, 256, (*size[::-1], 3), np.uint8)
+
+
+def by_pillow(planes, size, kernel):
+    return np.array([Image.fromarray(plane).resize(size, kernel) for plane in planes])
+
+
+@given(sizes, sizes)
+@example(Size(768, 432), Size(96, 54))
+@example(Size(768, 432), Size(1920, 1080))
+def test_maps_are_resized_as_pillow_does(source, target):
+    found, wanted = resize_maps(specks(source), target), by_pillow(specks(source), target, Image.Resampling.BILINEAR)
+    np.testing.assert_allclose(found, wanted, atol=1e-6)
+    assert not found[wanted == 0].round(12).any()
+
+
+@given(sizes, sizes)
+def test_so_is_any_strip_of_a_field(source, target):
+    rows, columns = slice(target.height // 2, target.height), slice(target.width // 3, target.width)
+    wanted = by_pillow(specks(source), target, Image.Resampling.BICUBIC)[:, rows, columns]
+    np.testing.assert_allclose(Field(specks(source), target, rows)[rows, columns], wanted, atol=1e-6)
+
+
+@pytest.mark.parametrize("kernel", FILTERS, ids=[one.name for one in FILTERS.values()])
+@pytest.mark.parametrize("target", [Size(280, 120), Size(518, 392), Size(1, 1), SEVERAL_STRIPS], ids=str)
+def test_and_a_photo(kernel, target):
+    photo = noise(SEVERAL_STRIPS)
+    wanted = by_pillow(planes_of(photo), target, FILTERS[kernel])
+    np.testing.assert_allclose(resized_planes(photo, target, kernel), wanted, atol=1e-3)
+
+
+@given(sizes, sizes)
+def test_no_pixel_of_a_region_is_lost_in_its_cover(source, target):
+    target = Size(*map(min, source, target))
+    for y, x in zip(*(np.linspace(0, side - 1, 9, dtype=int) for side in source[::-1]), strict=True):
+        region = np.zeros(source[::-1], bool)
+        region[y, x] = True
+        assert resize_maps(region, target, BOX).any()
+
+
+@given(sizes, st.floats(0.25, 5))
+@example(SEVERAL_STRIPS, 0.6)
+@example(SEVERAL_STRIPS, 2)
+def test_a_photo_is_blurred_as_pillow_does(size, radius):
+    wanted = np.asarray(Image.fromarray(noise(size)).filter(ImageFilter.BoxBlur(radius)))
+    assert np.abs(box_blurred(noise(size), radius).astype(int) - wanted).max() <= 2
+    assert box_blurred(np.full_like(noise(size), 255), radius).min() == 255
+
+
+@given(sizes)
+@example(SEVERAL_STRIPS)
+def test_pillow_reads_a_photo_s_png_back_unchanged(size):
+    file = marked_file(Image.fromarray(noise(size)), ".png", "a remark")
+    Image.open(io.BytesIO(file)).verify()  # its checksums
+    image = Image.open(io.BytesIO(file))
+    np.testing.assert_array_equal(image, noise(size))
+    assert dict(image.getexif()) == {ExifTags.Base.Software: MARK, ExifTags.Base.ImageDescription: "a remark"}
