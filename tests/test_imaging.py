@@ -1,4 +1,4 @@
-"""The fast ways to resize, blur and encode, against Pillow's."""
+"""The fast ways to resize, blur, blend and encode, against Pillow's and SciPy's."""
 
 import io
 
@@ -7,11 +7,13 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 from PIL import ExifTags, Image, ImageFilter
+from scipy import ndimage
 
 from whitecap.arrays import Size
-from whitecap.datasets.provenance import MARK, marked_file
+from whitecap.datasets.provenance import MARK, marked_png
 from whitecap.imaging.blur import box_blurred
 from whitecap.imaging.fields import Field, planes_of
+from whitecap.imaging.layers import Layer, paint_layers
 from whitecap.imaging.resampling import BICUBIC, BILINEAR, BOX
 from whitecap.imaging.resize import resize_maps, resized_planes
 
@@ -75,11 +77,27 @@ def test_a_photo_is_blurred_as_pillow_does(size, radius):
     assert box_blurred(np.full_like(noise(size), 255), radius).min() == 255
 
 
-@given(sizes)
-@example(SEVERAL_STRIPS)
-def test_pillow_reads_a_photo_s_png_back_unchanged(size):
-    file = marked_file(Image.fromarray(noise(size)), ".png", "a remark")
+@given(sizes, st.sampled_from(["RGB", "L"]))
+@example(SEVERAL_STRIPS, "RGB")
+@example(SEVERAL_STRIPS, "L")
+def test_pillow_reads_a_png_back_unchanged(size, mode):
+    pixels = noise(size) if mode == "RGB" else noise(size)[..., 0]
+    file = marked_png(pixels, "a remark")
     Image.open(io.BytesIO(file)).verify()  # its checksums
     image = Image.open(io.BytesIO(file))
-    np.testing.assert_array_equal(image, noise(size))
+    np.testing.assert_array_equal(image, pixels)
     assert dict(image.getexif()) == {ExifTags.Base.Software: MARK, ExifTags.Base.ImageDescription: "a remark"}
+
+
+@given(sizes, st.floats(0, 1), st.floats(0, 1))
+@example(SEVERAL_STRIPS, 93 / 300, 0.5)  # an edge between two strips
+def test_layers_meet_in_a_soft_edge(size, down, across):
+    corner = np.zeros(size[::-1], bool)
+    corner[round(down * size.height) :, round(across * size.width) :] = True
+    layers = [
+        Layer(region, np.zeros((1, 2, 2), np.float32), np.full((3, 2, 2), level, np.float32))
+        for region, level in ((corner, 208), (~corner, 48))
+        if region.any()
+    ]
+    wanted = ndimage.convolve(np.where(corner, 208, 48), np.outer([1, 2, 1], [1, 2, 1]), mode="nearest") // 16
+    np.testing.assert_array_equal(paint_layers(noise(size), layers, 0, np.random.default_rng(0))[..., 1], wanted)

@@ -15,7 +15,7 @@ from whitecap.datasets.images import opened
 from whitecap.datasets.journal import begin_sample, end_sample, remove_unfinished
 from whitecap.datasets.list_files import write_lists
 from whitecap.datasets.masks import DESCRIPTIONS
-from whitecap.datasets.provenance import marked_file
+from whitecap.datasets.provenance import marked_png
 from whitecap.datasets.records import RECORDS_FILE, RUN_FILE, Record, is_final, read_records, read_run, record_line
 from whitecap.datasets.run_file import CLASSES_FILE, made_with_in, require_same_run, stored_run, write_run
 from whitecap.datasets.sample import Sample
@@ -212,4 +212,4 @@ def flat_files(sample: Sample) -> Files:
 
 
 def _flat_file(sample: Sample, kind: str, picture: np.ndarray, description: str = "") -> Files:
-    return {kind: (f"{PICTURES[kind]}/{sample.name}.png", marked_file(Image.fromarray(picture), ".png", description))}
+    return {kind: (f"{PICTURES[kind]}/{sample.name}.png", marked_png(picture, description))}

@@ -18,7 +18,7 @@ from whitecap.datasets.list_files import LARS_LIST, lines_by_source, usual_lines
 from whitecap.datasets.listing import list_folders
 from whitecap.datasets.mask_files import unpack
 from whitecap.datasets.other_files import kinds_of_other_files
-from whitecap.datasets.provenance import marked_file
+from whitecap.datasets.provenance import marked_file, marked_png
 from whitecap.datasets.run_file import CLASSES_FILE
 from whitecap.datasets.sample import Sample
 from whitecap.datasets.sources import Source
@@ -69,7 +69,7 @@ class SourceLayoutWriter:
         files = {}
         # Their ending is no picture's, so that a loader that searches every folder passes them over.
         if self._encoding.kind != "ids" or encoded.mode.startswith("I") or mask_path.suffix.lower() in TIFF:
-            files["mask_view"] = f".views/{sample.name}.mask", marked_file(Image.fromarray(sample.mask), ".png")
+            files["mask_view"] = f".views/{sample.name}.mask", marked_png(sample.mask)
         if photo_path.suffix.lower() in TIFF:
             files["image_view"] = f".views/{sample.name}.image", marked_file(photo, ".jpg")
         files["mask"] = str(mask_path), marked_file(encoded, mask_path.suffix, str(self._encoding))

@@ -4,13 +4,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from whitecap.arrays import Floats, Photo, Region, Size, strips_of
 from whitecap.imaging.fields import Field, planes_of
-from whitecap.imaging.regions import used_columns
-
-OPAQUE = 16
+from whitecap.imaging.regions import grown, used_columns
 
 
 class Layer(NamedTuple):
@@ -26,16 +23,18 @@ def paint_layers(photo: Photo, layers: Sequence[Layer], noise: float, rng: np.ra
     fields = [_Fields.of(layer, size) for layer in layers]
     for rows in strips_of(size):
         source = planes_of(photo[rows])
-        strip = np.empty_like(source)
-        strip[:] = _noise(source.shape[1:], noise, rng) + np.float32(0.5)  # 0.5 rounds
-        for opacity, gain, offset in fields:
-            columns = used_columns(opacity[rows])
-            if columns.stop > 0:
-                painted = source[..., columns] * gain[rows, columns]
-                painted += offset[rows, columns]
-                if opacity[rows, columns].min() < OPAQUE:
-                    painted *= opacity[rows, columns] * np.float32(1 / OPAQUE)
-                strip[..., columns] += painted
+        grain = _noise(source.shape[1:], noise, rng) + np.float32(0.5)  # 0.5 rounds
+        strip = np.repeat(grain[None], 3, axis=0)
+        for region, gain, offset in fields:
+            around = region[grown((rows,), 1)]
+            if not around.any():
+                continue
+            (columns,) = grown((used_columns(around),), 1)
+            painted = source[..., columns] * gain[rows, columns]
+            painted += offset[rows, columns]
+            if not around.all():
+                painted *= _softened(around[:, columns])[min(rows.start, 1) :][: len(grain)]
+            strip[..., columns] += painted
         for channel, plane in enumerate(strip.clip(0, 255, out=strip).astype(np.uint8)):
             picture[rows, :, channel] = plane
     return picture
@@ -44,16 +43,15 @@ def paint_layers(photo: Photo, layers: Sequence[Layer], noise: float, rng: np.ra
 class _Fields(NamedTuple):
     """A layer at the picture's size."""
 
-    opacity: NDArray[np.uint8]
+    region: Region
     gain: Field
     offset: Field
 
     @classmethod
     def of(cls, layer: Layer, size: Size) -> "_Fields":
-        opacity = _softened(layer.region)
-        strips = [rows for rows in strips_of(size) if opacity[rows].any()]
+        strips = [rows for rows in strips_of(size) if layer.region[grown((rows,), 1)].any()]
         rows = slice(strips[0].start, strips[-1].stop)
-        return cls(opacity, Field(layer.gain, size, rows), Field(layer.offset, size, rows))
+        return cls(layer.region, Field(layer.gain, size, rows), Field(layer.offset, size, rows))
 
 
 def _noise(shape: tuple[int, ...], deviation: float, rng: np.random.Generator) -> Floats:
@@ -62,8 +60,8 @@ def _noise(shape: tuple[int, ...], deviation: float, rng: np.random.Generator) -
     return np.asarray(levels * np.float32(deviation * 12**0.5 / 256))
 
 
-def _softened(region: Region) -> NDArray[np.uint8]:
-    """From 0 to OPAQUE: the region, blurred by (1, 2, 1) each way."""
+def _softened(region: Region) -> Floats:
+    """Its opacity, once it is blurred by (1, 2, 1) each way."""
     padded = np.pad(region.view(np.uint8), 1, "edge")
     rows = padded[:-2] + 2 * padded[1:-1] + padded[2:]
-    return np.asarray(rows[:, :-2] + 2 * rows[:, 1:-1] + rows[:, 2:])
+    return np.asarray((rows[:, :-2] + 2 * rows[:, 1:-1] + rows[:, 2:]) * np.float32(1 / 16))

@@ -15,6 +15,7 @@ from whitecap.datasets.classes import ClassTable, Colour
 from whitecap.datasets.records import Record
 from whitecap.datasets.sample import Sample
 from whitecap.files import append_json_lines, json_lines
+from whitecap.imaging.fields import no_wider
 from whitecap.imaging.resize import resize_mask
 
 FILE = ".previews.jsonl"
@@ -91,8 +92,13 @@ def colour_lookup(table: ClassTable) -> NDArray[np.uint8]:
 
 def colour_signature(image: Photo) -> str:
     """The picture as 4x3 colours, in hex. The report measures diversity on these."""
-    return Image.fromarray(image).resize(SIGNATURE, Image.Resampling.BOX).tobytes().hex()
+    return _thinned(image).resize(SIGNATURE, Image.Resampling.BOX).tobytes().hex()
 
 
 def _shrunk(photo: Photo, size: Size) -> Photo:
-    return np.asarray(Image.fromarray(photo).resize(size, Image.Resampling.BILINEAR, reducing_gap=2))
+    return np.asarray(_thinned(photo).resize(size, Image.Resampling.BILINEAR))
+
+
+def _thinned(photo: Photo) -> Image.Image:
+    """Of a large photo, only as many pixels as a panel needs."""
+    return Image.fromarray(resize_mask(photo, no_wider(Size.of(photo), 2 * WIDTH)))

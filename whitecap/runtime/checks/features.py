@@ -9,10 +9,10 @@ from PIL import Image
 from whitecap.arrays import Floats, Mask, Size
 from whitecap.bundle.graphs import CHECKER, CLOSE, CLOSE_LOOKS_AT_ONCE, FIRST_POSITION, PATCH, TOKENS, WHOLE
 from whitecap.engines.networks import Networks
-from whitecap.imaging.fields import photo_of
-from whitecap.imaging.resampling import BICUBIC
-from whitecap.imaging.resize import resize_mask, resized_planes
+from whitecap.imaging.resize import resize_mask
 from whitecap.runtime.diffusion.vae import finite
+
+REDUCING_GAP = 1.3  # a large picture's squares are first averaged, down to this many times the view's size at least
 
 
 class Window(NamedTuple):
@@ -37,7 +37,7 @@ class Window(NamedTuple):
 def view(picture: Image.Image, window: Window | None, size: Size) -> Image.Image:
     """A window is cut from the picture at its own resolution. None is the whole picture."""
     if window is None:
-        return Image.fromarray(photo_of(resized_planes(np.asarray(picture), size, BICUBIC)))
+        return picture.resize(size, Image.Resampling.BICUBIC, reducing_gap=REDUCING_GAP)
     x_scale = picture.width / WHOLE.width
     y_scale = picture.height / WHOLE.height
     right = min((window.left + window.side) * x_scale, picture.width)

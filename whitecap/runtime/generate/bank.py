@@ -90,7 +90,7 @@ def _training_sources(dataset: Dataset) -> list[Source]:
 
 
 def _cut_outs(photo: Photo, seascape: Seascape, floating: list[Instance], source: Source) -> list[CutOut]:
-    visible = [one.part for one in floating if is_visible(photo, one.part, seascape.open)]
+    visible = [one.part for one in floating if is_visible([photo], one.part, seascape.open)]
     objects = sorted(visible, key=lambda part: -part.width)[:MOST_FROM_ONE]
     origin = {"from": source.name, "from_digest": source.digest()}
     return [_cut_out(photo, seascape, part, origin) for part in objects]

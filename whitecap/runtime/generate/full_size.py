@@ -75,7 +75,7 @@ class FullSizeComposite:
             for instance in instances:
                 # A label on bare water can come out as a patch that shows, so it must show in the photo too.
                 pictures = [image] if fate == "drawn" else [image, self.photo]
-                is_seen = all(is_visible(picture, instance.part, background) for picture in pictures)
+                is_seen = is_visible(pictures, instance.part, background)
                 label[instance.part.box][instance.part.own] = instance.class_id if is_seen else table.ignore_id
                 objects[fate if is_seen else "ignored"] += 1
         details = {"objects": objects, "placed": [_record(one, table) for one in self.placed]}
