@@ -1,28 +1,21 @@
 import gc
-import hashlib
 import os
-import pickle
 import shutil
 from functools import cache, partial
 from unittest import mock
 
-import onnx
 import pytest
 import torch
 from filelock import FileLock
 from huggingface_hub import constants
 from hypothesis import settings
-from torch.onnx._internal.exporter._registration import ONNXRegistry
 
 from support import checkpoints
 from support.hub import publish, serving
+from support.remembering import remembering_in
 from support.tools import own_segmenter, whitecap, write
-from whitecap.bundle.graphs import CHECKER
 from whitecap.checkpoints.hub import Checkpoint, NotFetchedError
 from whitecap.engines import tensorrt_cache
-from whitecap.exporter import onnx_writer
-from whitecap.files import write_whole
-from whitecap.runtime.checks import training_features
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -60,50 +53,8 @@ def shared(tmp_path_factory, worker_id):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def layers_are_traced_once(shared):
-    """Many exports differ only in their weights. Each still verifies its graphs against its own segments."""
-    traced_layers = onnx_writer.traced_layers
-
-    def once(graph, module, trace):
-        parts = [graph.model_dump_json(exclude={"student"}), *map(settings_of, module.modules())]
-        path = shared / f"{hashlib.sha256(repr(parts).encode()).hexdigest()}.onnx"
-        with FileLock(path.with_suffix(".lock")):
-            if not path.exists():
-                write_whole(path, traced_layers(graph, module, trace).SerializeToString())
-        return onnx.load(path)
-
-    def settings_of(layer):
-        plain = {name: one for name, one in vars(layer).items() if isinstance(one, int | float | str | tuple | list)}
-        return type(layer), plain, [one.shape for one in layer.parameters(recurse=False)]
-
-    with mock.patch.object(onnx_writer, "traced_layers", once):
-        yield
-
-
-@pytest.fixture(scope="session", autouse=True)
-def operators_are_listed_once():
-    """Torch lists them again for every graph, which is a third of a miniature's tracing."""
-    with mock.patch.object(ONNXRegistry, "from_torchlib", staticmethod(cache(ONNXRegistry.from_torchlib))):
-        yield
-
-
-@pytest.fixture(scope="session", autouse=True)
-def features_for_fitting_are_made_once(shared):
-    """Many tests fit a check on the same photos. Each still fits its own heads."""
-
-    def once(features):
-        def stored(networks, picture, *windows):
-            key = networks.engine.name, networks.graphs[CHECKER].digest, picture.size, windows
-            path = shared / f"{hashlib.sha256(repr(key).encode() + picture.tobytes()).hexdigest()}.pickle"
-            with FileLock(path.with_suffix(".lock")):
-                if not path.exists():
-                    write_whole(path, pickle.dumps(features(networks, picture, *windows)))
-            return pickle.loads(path.read_bytes())
-
-        return stored
-
-    wrapped = {name: once(getattr(training_features, name)) for name in ("whole_features", "close_features")}
-    with mock.patch.multiple(training_features, **wrapped):
+def work_is_done_once(shared):
+    with remembering_in(shared):
         yield
 
 

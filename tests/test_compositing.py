@@ -15,7 +15,6 @@ from support.tools import MARINE_CLASSES, read, records, refusal, save, whitecap
 from whitecap.arrays import Size
 from whitecap.bundle.palette import ADE20K
 from whitecap.datasets.instances import instances_in
-from whitecap.imaging.fields import Field
 from whitecap.imaging.letterbox import Letterbox
 from whitecap.progress import silent
 from whitecap.recipes import load_recipe
@@ -348,15 +347,6 @@ def test_the_own_hull_is_the_photos_and_its_label_stays(make):
     dataset.sources[0].mask[330:, 200:400] = 3
     (sample,) = make(replace(dataset, classes=LARS.plus("own hull", "keep", 3)), sky=(30, 30, 60), water=(10, 15, 30))
     assert np.array_equal(sample.image[sample.mask == 3], dataset.sources[0].photo[330:, 200:400].reshape(-1, 3))
-
-
-@given(st.integers(0, 2**32), st.integers(1, 200), st.integers(1, 200))
-def test_a_field_is_pillows_bicubic_enlargement(seed, width, height):
-    rng = np.random.default_rng(seed)
-    plane = rng.standard_normal((rng.integers(1, height + 1), rng.integers(1, width + 1)), np.float32)
-    rows = slice(top := int(rng.integers(height)), top + 7)
-    wanted = np.asarray(Image.fromarray(plane).resize((width, height), Image.Resampling.BICUBIC))[rows]
-    assert Field(plane[None], Size(width, height), rows)[rows, :][0] == pytest.approx(wanted, abs=1e-5)
 
 
 def test_real_obstacles_keep_their_label_on_lars(starter_bundle, data):

@@ -46,7 +46,7 @@ def test_maps_are_resized_as_pillow_does(source, target):
 
 @given(sizes, sizes)
 def test_so_is_any_strip_of_a_field(source, target):
-    rows, columns = slice(target.height // 2, target.height), slice(target.width // 3, target.width)
+    rows, columns = slice(target.height // 2, target.height // 2 + 20), slice(target.width // 3, target.width)
     wanted = by_pillow(specks(source), target, Image.Resampling.BICUBIC)[:, rows, columns]
     np.testing.assert_allclose(Field(specks(source), target, rows)[rows, columns], wanted, atol=1e-6)
 

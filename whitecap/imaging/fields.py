@@ -60,8 +60,9 @@ class Field:
     def __init__(self, planes: Floats, size: Size, rows: slice) -> None:
         """Only `rows` of the result will be asked for."""
         self._heights = planes.shape[1], size.height
-        self._first = _strip_block(rows.start, rows.start + 1, *self._heights).sources.start
-        end = _strip_block(rows.stop - 1, rows.stop, *self._heights).sources.stop
+        top, bottom, _ = rows.indices(size.height)
+        self._first = _strip_block(top, top + 1, *self._heights).sources.start
+        end = _strip_block(bottom - 1, bottom, *self._heights).sources.stop
         self._wide = with_width(planes[:, self._first : end], size.width, BICUBIC)
 
     def __getitem__(self, box: tuple[slice, slice]) -> Floats:
