@@ -12,8 +12,6 @@ from whitecap.engines.networks import Networks
 from whitecap.imaging.resize import resize_mask
 from whitecap.runtime.diffusion.vae import finite
 
-REDUCING_GAP = 1.3  # a large picture's squares are first averaged, down to this many times the view's size at least
-
 
 class Window(NamedTuple):
     """A square of a picture that has been stretched to the size WHOLE."""
@@ -37,7 +35,7 @@ class Window(NamedTuple):
 def view(picture: Image.Image, window: Window | None, size: Size) -> Image.Image:
     """A window is cut from the picture at its own resolution. None is the whole picture."""
     if window is None:
-        return picture.resize(size, Image.Resampling.BICUBIC, reducing_gap=REDUCING_GAP)
+        return picture.resize(size, Image.Resampling.BICUBIC)
     x_scale = picture.width / WHOLE.width
     y_scale = picture.height / WHOLE.height
     right = min((window.left + window.side) * x_scale, picture.width)
