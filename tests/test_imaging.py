@@ -1,6 +1,7 @@
 """The fast ways to resize, blur, blend and encode, against Pillow's and SciPy's."""
 
 import io
+from itertools import combinations
 
 import numpy as np
 import pytest
@@ -59,13 +60,10 @@ def test_and_a_photo(kernel, target):
     np.testing.assert_allclose(resized_planes(photo, target, kernel), wanted, atol=1e-3)
 
 
-@given(sizes, sizes)
-def test_no_pixel_of_a_region_is_lost_in_its_cover(source, target):
-    target = Size(*map(min, source, target))
-    for y, x in zip(*(np.linspace(0, side - 1, 9, dtype=int) for side in source[::-1]), strict=True):
-        region = np.zeros(source[::-1], bool)
-        region[y, x] = True
-        assert resize_maps(region, target, BOX).any()
+def test_each_pixel_of_a_region_counts_in_just_one_cell_of_its_cover():
+    for source, target in combinations(range(90, 0, -1), 2):
+        covers = resize_maps(np.eye(source, dtype=bool), Size(target, source), BOX)
+        assert (np.count_nonzero(covers, axis=1) == 1).all(), (source, target)
 
 
 @given(sizes, st.floats(0.25, 5))

@@ -25,15 +25,17 @@ def paint_layers(photo: Photo, layers: Sequence[Layer], noise: float, rng: np.ra
         source = planes_of(photo[rows])
         grain = _noise(source.shape[1:], noise, rng) + np.float32(0.5)  # 0.5 rounds
         strip = np.repeat(grain[None], 3, axis=0)
+        (reached,) = grown((rows,), 1)  # by a soft edge
         for region, gain, offset in fields:
-            around = region[grown((rows,), 1)]
+            around = region[reached]
             if not around.any():
                 continue
             (columns,) = grown((used_columns(around),), 1)
             painted = source[..., columns] * gain[rows, columns]
             painted += offset[rows, columns]
             if not around.all():
-                painted *= _softened(around[:, columns])[min(rows.start, 1) :][: len(grain)]
+                own_rows = slice(rows.start - reached.start, rows.stop - reached.start)
+                painted *= _softened(around[:, columns])[own_rows]
             strip[..., columns] += painted
         for channel, plane in enumerate(strip.clip(0, 255, out=strip).astype(np.uint8)):
             picture[rows, :, channel] = plane

@@ -15,17 +15,17 @@ BLOCK_WIDTH = 64  # rows lie one after the other in memory, so narrow blocks are
 
 
 class Kernel(NamedTuple):
-    reach: float  # pixels
-    weight_at: Callable[[Any], Any]  # a distance to the right, within `reach`
+    width: int  # pixels
+    weight_at: Callable[[Any], Any]  # a distance from its centre
 
 
 def _cubic(x: Any) -> Any:
     return np.where(x < 1, (1.5 * x - 2.5) * x**2 + 1, ((2.5 - 0.5 * x) * x - 4) * x + 2)
 
 
-BOX = Kernel(0.5, np.ones_like)
-BILINEAR = Kernel(1, lambda x: 1 - abs(x))
-BICUBIC = Kernel(2, lambda x: _cubic(abs(x)))
+BOX = Kernel(1, np.ones_like)
+BILINEAR = Kernel(2, lambda x: 1 - x)
+BICUBIC = Kernel(4, _cubic)
 
 
 class Block(NamedTuple):
@@ -38,14 +38,16 @@ class Block(NamedTuple):
 
 def block_for(targets: slice, source: int, target: int, kernel: Kernel) -> Block:
     """To reduce, the kernel is widened, so that every pixel counts."""
-    scale = source / target
-    widening = max(scale, 1)
-    reach = kernel.reach * widening
-    centres = (np.arange(target)[targets, None] + 0.5) * scale
-    firsts = np.floor(centres - reach + 0.5).astype(int).clip(0)
-    ends = np.floor(centres + reach + 0.5).astype(int).clip(0, source)
+    # Positions are whole numbers of 1 / (2 * target) pixels. With rounding, a pixel could fall between two boxes.
+    centres = (2 * np.arange(target)[targets, None] + 1) * source
+    pixel = 2 * target
+    widening = max(source, target)
+    reach = kernel.width * widening
+    firsts = ((centres - reach + target) // pixel).clip(0)
+    ends = ((centres + reach + target) // pixel).clip(0, source)
     taps = np.arange(firsts.min(), ends.max())
-    weights = kernel.weight_at((taps + 0.5 - centres) / widening) * ((taps >= firsts) & (taps < ends))
+    distances = np.abs(taps * pixel + target - centres) / (2 * widening)
+    weights = kernel.weight_at(distances) * ((taps >= firsts) & (taps < ends))
     weights /= weights.sum(axis=1, keepdims=True)
     return Block(targets, slice(int(firsts.min()), int(ends.max())), weights.astype(np.float32))
 
