@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from PIL import ExifTags, Image, ImageFilter
 from scipy import ndimage
 
-from whitecap.arrays import Size
+from whitecap.arrays import Size, strips_of
 from whitecap.datasets.provenance import MARK, marked_png
 from whitecap.imaging.blur import box_blurred
 from whitecap.imaging.fields import Field, planes_of
@@ -88,7 +88,7 @@ def test_pillow_reads_a_png_back_unchanged(size, mode):
 
 
 @given(sizes, st.floats(0, 1), st.floats(0, 1))
-@example(SEVERAL_STRIPS, 93 / 300, 0.5)  # an edge between two strips
+@example(SEVERAL_STRIPS, strips_of(SEVERAL_STRIPS)[0].stop / 300, 0.5)  # an edge between two strips
 def test_layers_meet_in_a_soft_edge(size, down, across):
     corner = np.zeros(size[::-1], bool)
     corner[round(down * size.height) :, round(across * size.width) :] = True
@@ -99,3 +99,9 @@ def test_layers_meet_in_a_soft_edge(size, down, across):
     ]
     wanted = ndimage.convolve(np.where(corner, 208, 48), np.outer([1, 2, 1], [1, 2, 1]), mode="nearest") // 16
     np.testing.assert_array_equal(paint_layers(noise(size), layers, 0, np.random.default_rng(0))[..., 1], wanted)
+
+
+def test_noise_has_the_deviation_that_is_asked_for_and_leaves_the_mean():
+    grey = Layer(np.ones(SEVERAL_STRIPS[::-1], bool), np.zeros((1, 2, 2)), np.full((3, 2, 2), 100))
+    picture = paint_layers(noise(SEVERAL_STRIPS), [grey], 10, np.random.default_rng(0))
+    assert (picture.mean(), picture.std()) == pytest.approx((100, 10), abs=0.06)

@@ -16,7 +16,8 @@ Photo = NDArray[np.uint8]  # (H, W, 3) RGB
 CELL = 8  # pixels that one latent spans, each way
 SIZE_STEP = 64  # the UNet halves the latent three times
 LARGEST_SIDE = 2048
-STRIP = 1 << 16  # pixels that are worked on at once, so that they stay in the CPU's cache
+# Pixels that are worked on at once. More would leave the CPU's cache, and with fewer the threads wait for the GIL.
+STRIP = 1 << 17
 
 
 class Size(NamedTuple):

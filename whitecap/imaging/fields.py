@@ -39,9 +39,12 @@ def mean_over(planes: Floats, region: Region) -> Floats:
 
 def local_means(planes: Floats, known: Region, size: Size) -> Floats:
     """On a grid of `size`, the means of the known pixels. A cell that has none takes the nearest that has."""
-    ones = known.astype(np.float32)
-    weights = resize_maps(ones, size)
-    means: Floats = resize_maps(planes * ones, size) / np.maximum(weights, 1e-12)
+    weighted = np.empty((1 + len(planes), *known.shape), np.float32)
+    weighted[0] = known
+    np.multiply(planes, weighted[0], out=weighted[1:])
+    sums = resize_maps(weighted, size)
+    weights = sums[0]
+    means: Floats = sums[1:] / np.maximum(weights, 1e-12)
     if (weights > 0).all():
         return means
     rows, columns = ndimage.distance_transform_edt(weights <= 0, return_distances=False, return_indices=True)

@@ -1,5 +1,6 @@
 """Paints a picture in layers. Each is the photo times a gain, plus an offset, so all have the photo's fine detail."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -22,21 +23,8 @@ def paint_layers(photo: Photo, layers: Sequence[Layer], noise: float, rng: np.ra
     picture = np.empty_like(photo)
     fields = [_Fields.of(layer, size) for layer in layers]
     for rows in strips_of(size):
-        source = planes_of(photo[rows])
-        grain = _noise(source.shape[1:], noise, rng) + np.float32(0.5)  # 0.5 rounds
-        strip = np.repeat(grain[None], 3, axis=0)
-        (reached,) = grown((rows,), 1)  # by a soft edge
-        for region, gain, offset in fields:
-            around = region[reached]
-            if not around.any():
-                continue
-            (columns,) = grown((used_columns(around),), 1)
-            painted = source[..., columns] * gain[rows, columns]
-            painted += offset[rows, columns]
-            if not around.all():
-                own_rows = slice(rows.start - reached.start, rows.stop - reached.start)
-                painted *= _softened(around[:, columns])[own_rows]
-            strip[..., columns] += painted
+        strip = _painted_strip(planes_of(photo[rows]), rows, fields)
+        strip += _noise(strip.shape[1:], noise, rng) + np.float32(0.5)  # 0.5 rounds
         for channel, plane in enumerate(strip.clip(0, 255, out=strip).astype(np.uint8)):
             picture[rows, :, channel] = plane
     return picture
@@ -56,9 +44,27 @@ class _Fields(NamedTuple):
         return cls(layer.region, Field(layer.gain, size, rows), Field(layer.offset, size, rows))
 
 
+def _painted_strip(source: Floats, rows: slice, layers: Sequence[_Fields]) -> Floats:
+    (reached,) = grown((rows,), 1)  # by a soft edge
+    own_rows = slice(rows.start - reached.start, rows.stop - reached.start)
+    strip = np.zeros(source.shape, np.float32)
+    for region, gain, offset in layers:
+        around = region[reached]
+        if not around.any():
+            continue
+        (columns,) = grown((used_columns(around),), 1)
+        painted = offset[rows, columns]
+        painted += source[..., columns] * gain[rows, columns]
+        if around.all():
+            return painted
+        painted *= _softened(around[:, columns])[own_rows]
+        strip[..., columns] += painted
+    return strip
+
+
 def _noise(shape: tuple[int, ...], deviation: float, rng: np.random.Generator) -> Floats:
     """Uniform, from random bytes, which are drawn far faster than floats."""
-    levels = rng.integers(-128, 128, shape, np.int8) + np.float32(0.5)
+    levels = np.frombuffer(rng.bytes(math.prod(shape)), np.uint8).reshape(shape) - np.float32(127.5)
     return np.asarray(levels * np.float32(deviation * 12**0.5 / 256))
 
 

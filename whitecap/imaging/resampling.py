@@ -9,9 +9,10 @@ from numpy.typing import NDArray
 
 from whitecap.arrays import Floats
 
-# Pixels of one block, along the longer of its two sides. A longer block would multiply more zeros.
-BLOCK_HEIGHT = 16
-BLOCK_WIDTH = 64  # rows lie one after the other in memory, so narrow blocks are slow to read
+# Pixels of one block, along the longer of its two sides. Longer ones multiply more zeros, and shorter ones
+# take more calls.
+BLOCK_HEIGHT = 32
+BLOCK_WIDTH = 128  # rows lie one after the other in memory, so narrow blocks are slow to read
 
 
 class Kernel(NamedTuple):
