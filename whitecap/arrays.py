@@ -17,7 +17,7 @@ CELL = 8  # pixels that one latent spans, each way
 SIZE_STEP = 64  # the UNet halves the latent three times
 LARGEST_SIDE = 2048
 # Pixels that are worked on at once. More would leave the CPU's cache, and with fewer the threads wait for the GIL.
-STRIP = 1 << 17
+STRIP = 1 << 16
 
 
 class Size(NamedTuple):
