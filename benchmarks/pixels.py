@@ -3,7 +3,6 @@
 python -m benchmarks.pixels
 """
 
-import os
 import subprocess
 import sys
 import tempfile
@@ -18,6 +17,13 @@ from support.tools import records
 
 WIDTHS = 1920, 3840, 6528, 9408
 SOURCE = "yt025_04_00139"  # a harbour with 33 obstacles
+# A child's peak memory is at least its parent's, so a small process stands in between.
+MEASURING = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], capture_output=True, check=True)
+usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+print(usage.ru_utime + usage.ru_stime, usage.ru_maxrss)
+"""
 
 
 def main() -> None:
@@ -32,16 +38,11 @@ def main() -> None:
                 (data / path.parent.name).mkdir(parents=True)
                 Image.open(path).resize(size, resample).save(data / path.parent.name / path.name)
             words = ["run", starter, data, "-o", out, "--reference", reference, "--plan", "small-10"]
-            child = subprocess.Popen(
-                [sys.executable, "cli.py", *map(str, words)], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
-            )
-            _, _, usage = os.wait4(child.pid, 0)
+            command = [sys.executable, "-c", MEASURING, sys.executable, "cli.py", *map(str, words)]
+            seconds, kilobytes = map(float, subprocess.check_output(command).split())
             (record,) = records(out)
         assert record["size"] == "{}x{}".format(*size)
-        seconds = usage.ru_utime + usage.ru_stime
-        rows.append(
-            [record["size"], f"{size[0] * size[1] / 1e6:.0f}", f"{seconds:.1f}", f"{usage.ru_maxrss / 1e6:.2f}"]
-        )
+        rows.append([record["size"], f"{size[0] * size[1] / 1e6:.0f}", f"{seconds:.1f}", f"{kilobytes / 1e6:.2f}"])
     print_table(["size", "megapixels", "CPU seconds", "peak memory, GB"], rows[1:])
 
 
