@@ -12,7 +12,9 @@ from torch.onnx._internal.exporter._registration import ONNXRegistry
 from whitecap.bundle.graphs import CHECKER
 from whitecap.exporter import onnx_writer
 from whitecap.files import write_whole
-from whitecap.runtime.checks import calibration, training_features
+from whitecap.runtime.checks import calibration, features
+
+PUBLISHED_WIDTH = 768  # of DINOv2 small's features, from two of its layers
 
 
 def layers_key(graph, module, trace):
@@ -20,8 +22,12 @@ def layers_key(graph, module, trace):
     return [graph.model_dump_json(exclude={"student"}), *map(_settings_of, module.modules())]
 
 
-def features_key(networks, picture, *windows):
-    return [networks.engine.name, networks.graphs[CHECKER].digest, picture.size, windows, picture.tobytes()]
+def features_key(networks, views, size):
+    """Only for the published checker on the CPU. A miniature is quick, and other engines are what is being tested."""
+    graph = networks.graphs[CHECKER]
+    if networks.engine.name != "cpu" or graph.outputs["patch_features"].dims[-1] < PUBLISHED_WIDTH:
+        return None
+    return [graph.digest, size, *(view.tobytes() for view in views)]
 
 
 def head_key(views):
@@ -31,8 +37,7 @@ def head_key(views):
 # Each function's module and name, and what its result depends on.
 STEPS = [
     (onnx_writer, "traced_layers", layers_key),
-    (training_features, "whole_features", features_key),
-    (training_features, "close_features", features_key),
+    (features, "_features", features_key),
     (calibration, "fit_head", head_key),
 ]
 
@@ -52,8 +57,10 @@ def remembering_in(folder):
 
 
 def _once(folder, step, key_of, *given):
-    digest = hashlib.blake2b(digest_size=16)
-    for part in key_of(*given):
+    if (key := key_of(*given)) is None:
+        return step(*given)
+    digest = hashlib.sha256()
+    for part in key:
         digest.update(part if isinstance(part, bytes) else repr(part).encode())
     path = folder / f"{step.__name__}-{digest.hexdigest()}.pickle"
     with FileLock(path.with_suffix(".lock")):

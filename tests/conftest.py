@@ -9,6 +9,7 @@ import torch
 from filelock import FileLock
 from huggingface_hub import constants
 from hypothesis import settings
+from threadpoolctl import threadpool_limits
 
 from support import checkpoints
 from support.hub import publish, serving
@@ -28,6 +29,7 @@ def pytest_configure(config):
         own = cores[int(worker["workerid"].removeprefix("gw")) :: worker["workercount"]] or cores
         os.sched_setaffinity(0, own)
         torch.set_num_threads(len(own))
+        threadpool_limits(len(own), "blas")
 
 
 def pytest_collection_finish():
