@@ -1,7 +1,7 @@
 """The fast ways to resize, blur, blend and encode, against Pillow's and SciPy's."""
 
 import io
-from itertools import combinations
+from itertools import combinations, permutations
 
 import numpy as np
 import pytest
@@ -105,3 +105,9 @@ def test_noise_has_the_deviation_that_is_asked_for_and_leaves_the_mean():
     grey = Layer(np.ones(SEVERAL_STRIPS[::-1], bool), np.zeros((1, 2, 2)), np.full((3, 2, 2), 100))
     picture = paint_layers(noise(SEVERAL_STRIPS), [grey], 10, np.random.default_rng(0))
     assert (picture.mean(), picture.std()) == pytest.approx((100, 10), abs=0.06)
+
+
+def test_no_bilinear_weight_is_negative():
+    """Square roots are taken of smoothed squares."""
+    for source, target in permutations(range(1, 61), 2):
+        assert resize_maps(np.eye(source), Size(target, source)).min() >= 0, (source, target)
